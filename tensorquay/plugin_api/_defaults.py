@@ -1,0 +1,156 @@
+"""The operations that a plugin may leave out, built from those that it has."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorquay.plugin_api._errors import (
+    AlreadyExistsError,
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
+)
+from tensorquay.plugin_api._glob import get_matching_paths
+from tensorquay.plugin_api._location import Location
+from tensorquay.plugin_api._tables import FileStat, PluginOps, WriteOptions
+
+if TYPE_CHECKING:
+    from tensorquay.plugin_api._plugin import Plugin
+
+_COPY_CHUNK = 8 << 20
+
+
+def recursively_create_dir(plugin: "Plugin", path: str) -> None:
+    missing = []
+    folder = Location(plugin.scheme, path)
+    while folder.name:
+        try:
+            _require_directory(plugin, folder)
+            break
+        except NotFoundError:
+            missing.append(folder)
+            folder = folder.parent
+    for folder in reversed(missing):
+        try:
+            plugin.call("create_dir", folder.path)
+        except AlreadyExistsError:  # Another process got there first.
+            _require_directory(plugin, folder)
+
+
+def _require_directory(plugin: "Plugin", folder: Location) -> None:
+    if not plugin.stat(folder.path).is_directory:
+        raise FailedPreconditionError("is a file, not a directory", url=str(folder))
+
+
+def delete_recursively(plugin: "Plugin", path: str) -> None:
+    """Deletes all that it can, then raises the first error with counts of what is left."""
+    top = Location(plugin.scheme, path)
+    left = {"undeleted_files": 0, "undeleted_dirs": 0}
+    failures: list[Error] = []
+
+    def delete(location: Location, stat: FileStat | None) -> None:
+        kind = "undeleted_files"
+        try:
+            if not (stat or plugin.stat(location.path)).is_directory:
+                plugin.call("delete_file", location.path)
+                return
+            kind = "undeleted_dirs"
+            for name, child_stat in plugin.get_children(location.path):
+                delete(location.child(name), child_stat)
+            plugin.call("delete_dir", location.path)
+        except NotFoundError:
+            pass  # An implied directory goes with its last file.
+        except Error as error:
+            left[kind] += 1
+            failures.append(error)
+
+    top_stat = plugin.stat(path)
+    if top_stat.is_directory and plugin.capabilities.real_directories:
+        # Only a listing tells a link to a directory from the directory.
+        with suppress(Error):
+            top_stat = dict(plugin.get_children(top.parent.path)).get(top.name) or top_stat
+            top = top if top_stat.is_directory else top.sibling(top.name)
+    delete(top, top_stat)
+    if failures:
+        raise type(failures[0])(
+            f"could not delete {left['undeleted_files']} file(s) and "
+            f"{left['undeleted_dirs']} directory(ies); the first failure was {failures[0]}",
+            url=str(top),
+            payload=left,
+        ) from failures[0]
+
+
+def copy_file(plugin: "Plugin", source: str, target: str) -> None:
+    with closing(plugin.open_reader(source)) as reader:
+        size = reader.stat.size
+        writer = plugin.open_writer(target, WriteOptions(size_hint=size))
+        try:
+            buffer = memoryview(bytearray(min(size, _COPY_CHUNK)))
+            for offset in range(0, size, _COPY_CHUNK):
+                chunk = buffer[: size - offset]
+                reader.readv(offset, [chunk])
+                writer.append(chunk)
+            writer.close()
+        finally:
+            writer.cleanup()
+
+
+def rename_file(plugin: "Plugin", source: str, target: str) -> None:
+    plugin.call("copy_file", source, target)
+    plugin.call("delete_file", source)
+
+
+def path_exists(plugin: "Plugin", path: str) -> bool:
+    try:
+        plugin.stat(path)
+    except (NotFoundError, FailedPreconditionError):
+        return False
+    return True
+
+
+def paths_exist(plugin: "Plugin", paths: Sequence[str]) -> list[bool]:
+    return [plugin.path_exists(path) for path in paths]
+
+
+def is_directory(plugin: "Plugin", path: str) -> bool:
+    return plugin.stat(path).is_directory
+
+
+def get_file_size(plugin: "Plugin", path: str) -> int:
+    stat = plugin.stat(path)
+    if stat.is_directory:
+        raise FailedPreconditionError("is a directory", url=plugin.url(path))
+    return stat.size
+
+
+class Default(NamedTuple):
+    needs: tuple[str, ...]
+    run: Callable[..., Any]
+
+
+DEFAULTS = {
+    "recursively_create_dir": Default(("stat", "create_dir"), recursively_create_dir),
+    "delete_recursively": Default(
+        ("get_children", "stat", "delete_file", "delete_dir"), delete_recursively
+    ),
+    "copy_file": Default(("new_random_access_file", "new_writable_file"), copy_file),
+    "rename_file": Default(("copy_file", "delete_file"), rename_file),
+    "path_exists": Default(("stat",), path_exists),
+    "paths_exist": Default(("path_exists",), paths_exist),
+    "is_directory": Default(("stat",), is_directory),
+    "get_file_size": Default(("stat",), get_file_size),
+    "get_matching_paths": Default(("get_children", "stat"), get_matching_paths),
+    "translate_name": Default((), lambda plugin, path: path),
+    "flush_caches": Default((), lambda plugin: None),
+    "identity": Default((), lambda plugin: ""),
+}
+
+
+def supports(ops: PluginOps, operation: str) -> bool:
+    """Whether a filesystem operation is in the table, or has a default that can run."""
+    if getattr(ops.filesystem, operation) is not None:
+        return True
+    if operation == "new_read_only_memory_region_from_file":
+        return supports(ops, "new_random_access_file")
+    default = DEFAULTS.get(operation)
+    return default is not None and all(supports(ops, needed) for needed in default.needs)
