@@ -1,0 +1,74 @@
+"""What every format writer is given."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorquay.plugin_api._location import Location
+from tensorquay.tensor_io._index import Array, Packing, Shape
+
+STAGING_BYTES = 8 << 20
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """The memory of a C-contiguous array, whatever its dtype."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+@dataclass(slots=True, eq=False)
+class OutgoingTensor:
+    """A tensor to be written, wherever its values are: in memory, on a device or in a file."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    source: Array | Callable[[tuple[slice, ...]], Array]
+    """The values, or a function that brings a box of them (slices of leading axes) to the host."""
+    packing: Packing | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, box: tuple[slice, ...] = ()) -> Array:
+        """The values in `box`, all by default, C-contiguous and in native byte order."""
+        values = self.source(box) if callable(self.source) else self.source[(*box, ...)]
+        return np.asarray(values, self.dtype, order="C")
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The bytes in C order, staged in bounded pieces. Can be iterated more than once."""
+        for box in boxes(self.shape, self.dtype.itemsize, STAGING_BYTES):
+            yield raw_bytes(self.read(box))
+
+
+def boxes(shape: Shape, itemsize: int, most_bytes: int) -> Iterator[tuple[slice, ...]]:
+    """Cuts a tensor, in C order, into boxes of at most `most_bytes` (or one element)."""
+    nbytes = math.prod(shape) * itemsize
+    if nbytes <= most_bytes or not shape:
+        yield from [()] if nbytes else []
+    elif rows := most_bytes // (nbytes // shape[0]):
+        for row in range(0, shape[0], rows):
+            yield (slice(row, min(row + rows, shape[0])),)
+    else:
+        for row in range(shape[0]):
+            for box in boxes(shape[1:], itemsize, most_bytes):
+                yield (slice(row, row + 1), *box)
+
+
+@dataclass(kw_only=True, eq=False)
+class WriteJob:
+    """One checkpoint to write. A writer refuses what it cannot hold before it writes anything."""
+
+    location: Location
+    storage_options: Mapping[str, Any] | None = field(repr=False)
+    tensors: Sequence[OutgoingTensor]
+    metadata: Mapping[str, str]
+    """The user's metadata."""
+    annotations: Mapping[str, str]
+    """Our own keys (version, tree, aliases). Empty for a flat dict of untied NumPy arrays."""
+    max_shard_size: int
+    advance: Callable[[int], None]
+    """To be told of each so many tensor bytes written."""
