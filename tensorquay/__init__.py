@@ -1,3 +1,119 @@
-"""Read and write tensor checkpoints on any storage."""
+"""Read and write tensor checkpoints on any storage.
+
+The names in `__all__` here, and in `fs`, `aio`, `cache`, `testing` and the modules of
+`integrations`, are the public interface. Everything else is private.
+"""
+
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from tensorquay import fs
+from tensorquay.filesystems._caches import Stats
+from tensorquay.filesystems._control import (
+    configure,
+    flush_caches,
+    register_filesystem,
+    register_fsspec,
+    schemes,
+    stats,
+    trace,
+    unregister_filesystem,
+)
+from tensorquay.filesystems._random_access import RandomAccessFile, open_random_access
+from tensorquay.filesystems._region import ReadOnlyMemoryRegion, open_region
+from tensorquay.filesystems._streams import open
+from tensorquay.filesystems._tracing import TraceEvent
+from tensorquay.filesystems._writable import WritableFile, open_appendable, open_writable
+from tensorquay.plugin_api._errors import (
+    AbortedError,
+    AlreadyExistsError,
+    CancelledError,
+    Code,
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnimplementedError,
+    UnknownError,
+)
+from tensorquay.plugin_api._tables import (
+    Capabilities,
+    FileStat,
+    FilesystemOps,
+    PluginContext,
+    PluginOps,
+    RandomAccessFileOps,
+    ReadOnlyMemoryRegionOps,
+    WritableFileOps,
+    WriteOptions,
+)
+
+if _TYPE_CHECKING:
+    from tensorquay import aio as aio
+    from tensorquay import integrations as integrations
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "CancelledError",
+    "Capabilities",
+    "Code",
+    "DataLossError",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "FileStat",
+    "FilesystemOps",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "PluginContext",
+    "PluginOps",
+    "RandomAccessFile",
+    "RandomAccessFileOps",
+    "ReadOnlyMemoryRegion",
+    "ReadOnlyMemoryRegionOps",
+    "ResourceExhaustedError",
+    "Stats",
+    "TraceEvent",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "UnimplementedError",
+    "UnknownError",
+    "WritableFile",
+    "WritableFileOps",
+    "WriteOptions",
+    "configure",
+    "flush_caches",
+    "fs",
+    "open",
+    "open_appendable",
+    "open_random_access",
+    "open_region",
+    "open_writable",
+    "register_filesystem",
+    "register_fsspec",
+    "schemes",
+    "stats",
+    "trace",
+    "unregister_filesystem",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    if name in ("aio", "integrations"):  # Loaded on first use, to keep the import quick.
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

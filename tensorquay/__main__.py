@@ -1,0 +1,3 @@
+from tensorquay.cli import main
+
+main()

@@ -1,0 +1,67 @@
+"""Prints results so that nothing read from storage can steer the terminal."""
+
+import json
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control and direction characters as visible escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(line: str = "") -> None:
+    click.echo(printable(line))
+
+
+def say_json(value: Any) -> None:
+    click.echo(json.dumps(_strict_json(value), indent=2, default=str))
+
+
+def _strict_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def say_table(
+    rows: Iterable[Sequence[object]], header: Sequence[str] = (), *, right: Container[int] = ()
+) -> None:
+    """Aligned columns. Those whose positions are in `right` are aligned to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
+            for at, cell in enumerate(row)
+        )
+        click.echo("  ".join(padded).rstrip())
+
+
+def format_size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each count of bytes done. Draws only on a terminal."""
+    from tqdm import tqdm
+
+    with tqdm(
+        desc=printable(label), total=total, unit="B", unit_scale=True, leave=False, disable=None
+    ) as bar:
+        yield bar.update

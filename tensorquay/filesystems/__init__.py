@@ -1,0 +1,1 @@
+"""The plugins, file objects, retries and tracing. The public names are in `tensorquay`."""

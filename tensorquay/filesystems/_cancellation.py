@@ -1,0 +1,35 @@
+"""Lets work on other threads notice that its caller has given up."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tensorquay.plugin_api._errors import CancelledError
+
+_POLL_SECONDS = 0.05
+_signals: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancellation", default=())
+
+
+@contextmanager
+def cancellable(signal: threading.Event) -> Iterator[None]:
+    """Work in this block, and on the workers that help it, stops soon after `signal` is set."""
+    token = _signals.set((*_signals.get(), signal))
+    try:
+        yield
+    finally:
+        _signals.reset(token)
+
+
+def check_cancelled() -> None:
+    for signal in _signals.get():
+        if signal.is_set():
+            raise CancelledError("the operation was cancelled")
+
+
+def sleep_unless_cancelled(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        check_cancelled()
+        time.sleep(min(left, _POLL_SECONDS))

@@ -1,0 +1,202 @@
+"""Files in this process's memory. As on an object store, a file's parents come with it."""
+
+import itertools
+import os
+import posixpath
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensorquay.plugin_api._buffers import Scatter
+from tensorquay.plugin_api._errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
+from tensorquay.plugin_api._tables import (
+    Capabilities,
+    FileStat,
+    FilesystemOps,
+    PluginOps,
+    RandomAccessFileOps,
+    WritableFileOps,
+    WriteOptions,
+)
+
+_versions = itertools.count()
+
+
+class _File:
+    """One version. An append shares `content` with it, but changes nothing below its size."""
+
+    def __init__(self, content: bytearray) -> None:
+        self.content = content
+        self.stat = FileStat(len(content), time.time_ns(), version=str(next(_versions)))
+
+    def readv(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        scatter = Scatter(buffers)
+        scatter.write(self.content[offset : min(offset + scatter.size, self.stat.size)])
+        return scatter.received
+
+
+_Folder = dict[str, "_File | _Folder"]
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _describe(node: "_File | _Folder") -> FileStat:
+    return node.stat if isinstance(node, _File) else FileStat(is_directory=True)
+
+
+class _Store:
+    def __init__(self) -> None:
+        self._top: _Folder = {"": {}}
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self.lock = threading.RLock()
+
+    def slot(self, path: str, *, create: bool = False) -> tuple[_Folder, str]:
+        """The folder that holds `path`, or would, and its name there."""
+        *parents, name = _normal(path).rstrip("/").split("/")
+        folder = self._top
+        for parent in parents:
+            node = folder.setdefault(parent, {}) if create else folder.get(parent, {})
+            if isinstance(node, _File):
+                raise FailedPreconditionError(f"'{parent}' is a file, not a directory")
+            folder = node
+        return folder, name
+
+    def node(self, path: str) -> "_File | _Folder":
+        folder, name = self.slot(path)
+        if (node := folder.get(name)) is None:
+            raise NotFoundError("no such file or directory")
+        return node
+
+    def file(self, path: str) -> _File:
+        if not isinstance(node := self.node(path), _File):
+            raise FailedPreconditionError("is a directory")
+        return node
+
+    def folder(self, path: str) -> _Folder:
+        if isinstance(node := self.node(path), _File):
+            raise FailedPreconditionError("is a file, not a directory")
+        return node
+
+    def replaceable(self, path: str, *, exclusive: bool = False) -> _File | None:
+        """The file that writing to `path` would replace."""
+        try:
+            file = self.file(path)
+        except NotFoundError:
+            return None
+        if exclusive:
+            raise AlreadyExistsError("already exists")
+        return file
+
+    def publish(self, path: str, file: _File, *, exclusive: bool = False) -> None:
+        with self.lock:
+            self.replaceable(path, exclusive=exclusive)
+            folder, name = self.slot(path, create=True)
+            folder[name] = file
+
+    def extend(self, path: str, data: memoryview | bytes) -> int:
+        with self.lock:
+            old = self.replaceable(path)
+            content = bytearray() if old is None else old.content
+            content += data
+            if data or old is None:
+                self.publish(path, _File(content))
+            return len(content)
+
+    def create_dir(self, path: str) -> None:
+        with self.lock:
+            folder, name = self.slot(path, create=True)
+            if name in folder:
+                raise AlreadyExistsError("already exists")
+            folder[name] = {}
+
+    def delete_file(self, path: str) -> None:
+        with self.lock:
+            self.file(path)
+            folder, name = self.slot(path)
+            del folder[name]
+
+    def delete_dir(self, path: str) -> None:
+        with self.lock:
+            if self.folder(path):
+                raise FailedPreconditionError("the directory is not empty")
+            folder, name = self.slot(path)
+            if name:  # The root stays.
+                del folder[name]
+
+    def rename_file(self, source: str, target: str) -> None:
+        with self.lock:
+            self.publish(target, self.file(source))
+            self.delete_file(source)
+
+    def children(self, path: str) -> list[tuple[str, FileStat]]:
+        with self.lock:
+            return [(name, _describe(node)) for name, node in self.folder(path).items()]
+
+
+_store = _Store()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_store.renew_lock)
+
+
+@dataclass
+class _Writer:
+    path: str
+    exclusive: bool = False
+    in_place: bool = False
+    position: int = 0
+    content: bytearray = field(default_factory=bytearray)
+
+    def append(self, data: memoryview) -> None:
+        if self.in_place:
+            _store.extend(self.path, data)
+        else:
+            self.content += data
+        self.position += len(data)
+
+    def close(self) -> None:
+        if not self.in_place:
+            _store.publish(self.path, _File(self.content), exclusive=self.exclusive)
+
+
+def _new_writer(store: _Store, path: str, options: WriteOptions) -> _Writer:
+    store.replaceable(path, exclusive=options.exclusive)
+    return _Writer(path, exclusive=options.exclusive)
+
+
+def plugin(protocol: str) -> PluginOps:
+    return PluginOps(
+        filesystem=FilesystemOps(
+            init=lambda context: _store,
+            cleanup=lambda store: None,
+            new_random_access_file=_Store.file,
+            new_writable_file=_new_writer,
+            new_appendable_file=lambda store, path: _Writer(
+                path, in_place=True, position=store.extend(path, b"")
+            ),
+            create_dir=_Store.create_dir,
+            delete_file=_Store.delete_file,
+            delete_dir=_Store.delete_dir,
+            rename_file=_Store.rename_file,
+            stat=lambda store, path: _describe(store.node(path)),
+            get_children=_Store.children,
+            translate_name=lambda store, path: _normal(path),
+        ),
+        random_access_file=RandomAccessFileOps(
+            read=lambda file, offset, buffer: file.readv(offset, [buffer]),
+            readv=_File.readv,
+            stat=lambda file: file.stat,
+            cleanup=lambda file: None,
+        ),
+        writable_file=WritableFileOps(
+            append=_Writer.append,
+            tell=lambda writer: writer.position,
+            close=_Writer.close,
+            cleanup=lambda writer: None,
+        ),
+        capabilities=Capabilities(atomic_rename=True, exclusive_create=True, local=True),
+    )

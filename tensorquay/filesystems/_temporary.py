@@ -1,0 +1,15 @@
+"""Names of the sibling files that writers fill before they rename them."""
+
+import os
+import re
+
+_TEMPORARY_NAME = re.compile(r"\..*\.[0-9a-f]{16}\.tq-tmp", re.DOTALL)
+
+
+def temporary_name(name: str) -> str:
+    # Shortened, so that it fits wherever `name` does.
+    return f".{name[:40]}.{os.urandom(8).hex()}.tq-tmp"
+
+
+def is_temporary_name(name: str) -> bool:
+    return _TEMPORARY_NAME.fullmatch(name) is not None

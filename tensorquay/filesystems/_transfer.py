@@ -1,0 +1,78 @@
+"""Copies and moves a file within one backend, or between two."""
+
+from tensorquay.filesystems._backend import Backend
+from tensorquay.filesystems._pinned import PinnedFile
+from tensorquay.filesystems._random_access import REQUEST_BYTES, RandomAccessFile
+from tensorquay.filesystems._runtime import runtime
+from tensorquay.filesystems._temporary import temporary_name
+from tensorquay.filesystems._writable import WritableFile
+from tensorquay.plugin_api._errors import UnimplementedError
+from tensorquay.plugin_api._location import Location
+from tensorquay.plugin_api._tables import WriteOptions
+
+Endpoint = tuple[Backend, Location]
+
+
+def copy(source: Endpoint, target: Endpoint) -> None:
+    backend = source[0]
+    if backend is target[0] and backend.ops.filesystem.copy_file is not None:
+        _within_backend("copy_file", source, target)
+    elif backend is target[0] and backend.is_same_path(source[1].path, target[1].path):
+        backend.call("get_file_size", source[1].path)
+    else:
+        _stream(source, target)
+
+
+def rename(source: Endpoint, target: Endpoint) -> None:
+    backend, location = source
+    if backend is target[0]:
+        _within_backend("rename_file", source, target)
+        return
+    if not backend.supports("delete_file"):
+        raise UnimplementedError(
+            f"the '{backend.scheme}' scheme cannot delete files, so copy this one instead",
+            url=str(location),
+        )
+    if not _is_one_file(source, target):
+        _stream(source, target)
+        backend.call("delete_file", location.path)
+        runtime.forget(backend, location.path)
+
+
+def _within_backend(operation: str, source: Endpoint, target: Endpoint) -> None:
+    backend, paths = source[0], (source[1].path, target[1].path)
+    try:
+        backend.call(operation, *paths)
+    finally:
+        for path in paths:
+            runtime.forget(backend, path)
+
+
+def _stream(source: Endpoint, target: Endpoint) -> None:
+    backend, location = target
+    with RandomAccessFile(PinnedFile.open(*source)) as reader:
+        # A window is fetched in parallel. Most of the budget is left to the target's uploads.
+        quarter = runtime.settings.io.max_buffer_bytes // 4
+        step = max(1, min(reader.size, REQUEST_BYTES if reader._is_local else quarter, quarter))
+        window = memoryview(bytearray(step))
+        handle = backend.open_writer(location.path, WriteOptions(size_hint=reader.size))
+        with WritableFile(backend, handle) as writer:
+            for offset in range(0, reader.size, step):
+                chunk = window[: reader.size - offset]
+                reader.readinto(offset, chunk)
+                writer.append(chunk)
+
+
+def _is_one_file(source: Endpoint, target: Endpoint) -> bool:
+    """Two schemes may reach the same storage, where moving a file onto itself would delete it."""
+    backend, location = target
+    if source[1].name != location.name or not backend.supports("delete_file"):
+        return False
+    if not (backend.supports("path_exists") and backend.path_exists(location.path)):
+        return False
+    probe = location.sibling(temporary_name(location.name))
+    WritableFile(backend, backend.open_writer(probe.path, WriteOptions(size_hint=0))).close()
+    try:
+        return source[0].path_exists(source[1].sibling(probe.name).path)
+    finally:
+        backend.call("delete_file", probe.path)

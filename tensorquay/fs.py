@@ -1,0 +1,153 @@
+"""Operations on paths, for any scheme. Only `glob` treats any character specially."""
+
+import os as _os
+import re as _re
+from collections.abc import Iterator
+
+from tensorquay.filesystems import _transfer
+from tensorquay.filesystems._runtime import Options
+from tensorquay.filesystems._runtime import runtime as _runtime
+from tensorquay.plugin_api._location import LOCAL, Location, Url
+from tensorquay.plugin_api._tables import FileStat
+
+__all__ = [
+    "copy",
+    "exists",
+    "glob",
+    "isdir",
+    "listdir",
+    "makedirs",
+    "mkdir",
+    "remove",
+    "rename",
+    "rmdir",
+    "rmtree",
+    "stat",
+    "walk",
+]
+
+
+def stat(url: Url, *, storage_options: Options = None) -> FileStat:
+    """The size, modification time, kind and version of a path."""
+    backend, location = _runtime.resolve(url, storage_options)
+    return backend.stat(location.path)
+
+
+def exists(url: Url, *, storage_options: Options = None) -> bool:
+    """Whether a file or a directory is there. An outage or a denial raises."""
+    backend, location = _runtime.resolve(url, storage_options)
+    return backend.path_exists(location.path)
+
+
+def isdir(url: Url, *, storage_options: Options = None) -> bool:
+    """Whether a directory is there. An outage or a denial raises."""
+    backend, location = _runtime.resolve(url, storage_options)
+    return backend.is_directory(location.path)
+
+
+def listdir(url: Url, *, storage_options: Options = None) -> list[str]:
+    """The sorted names in a directory."""
+    backend, location = _runtime.resolve(url, storage_options)
+    return [name for name, _ in backend.get_children(location.path)]
+
+
+def walk(
+    url: Url, *, storage_options: Options = None
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`(folder URL, directory names, file names)` from the top down, like `os.walk`.
+
+    Removing directory names prunes the walk. A symbolic link counts as a file. Errors raise.
+    """
+    backend, top = _runtime.resolve(url, storage_options)
+
+    def visit(folder: Location) -> Iterator[tuple[str, list[str], list[str]]]:
+        directories: list[str] = []
+        files: list[str] = []
+        for name, known in backend.get_children(folder.path):
+            is_directory = (known or backend.stat(folder.child(name).path)).is_directory
+            (directories if is_directory else files).append(name)
+        yield folder.url, directories, files
+        for name in directories:
+            yield from visit(folder.child(name))
+
+    return visit(top)
+
+
+def glob(pattern: Url, *, storage_options: Options = None) -> list[str]:
+    """The sorted URLs that match `*`, `?`, `[a-z]`, `[!a]` and `**`. A backslash escapes."""
+    backend, location = _runtime.resolve(pattern, storage_options)
+    path = location.path
+    if location.scheme == LOCAL and not _os.fsdecode(pattern).endswith(path):
+        working_directory = _os.getcwd()  # It was put in front, and is no part of the pattern.
+        path = _re.sub(r"[*?[\\]", r"\\\g<0>", working_directory) + path[len(working_directory) :]
+    matches = backend.call("get_matching_paths", path)
+    return sorted(Location(location.scheme, match).url for match in matches)
+
+
+def mkdir(url: Url, *, storage_options: Options = None) -> None:
+    """Creates one directory, which must not exist."""
+    _change("create_dir", url, storage_options)
+
+
+def makedirs(url: Url, *, storage_options: Options = None) -> None:
+    """Creates a directory and its parents, unless they exist."""
+    _change("recursively_create_dir", url, storage_options)
+
+
+def remove(url: Url, *, storage_options: Options = None) -> None:
+    """Deletes one file."""
+    _change("delete_file", url, storage_options)
+
+
+def rmdir(url: Url, *, storage_options: Options = None) -> None:
+    """Deletes one empty directory."""
+    _change("delete_dir", url, storage_options)
+
+
+def rmtree(url: Url, *, storage_options: Options = None) -> None:
+    """Deletes a file or a whole tree, following no symbolic link.
+
+    If some of it stays, the error's payload has `undeleted_files` and `undeleted_dirs`.
+    """
+    try:
+        _change("delete_recursively", url, storage_options)
+    finally:
+        _runtime.stat_cache.clear()
+
+
+def rename(
+    source: Url, target: Url, *, storage_options: Options = None, target_options: Options = None
+) -> None:
+    """Moves a file, replacing `target`. The options are as for `copy`."""
+    _transfer.rename(*_endpoints(source, target, storage_options, target_options))
+
+
+def copy(
+    source: Url, target: Url, *, storage_options: Options = None, target_options: Options = None
+) -> None:
+    """Copies a file, replacing `target`: on the server where possible, else in bounded memory.
+
+    `storage_options` serve each side that is not a local file, unless the target is given its own.
+    """
+    _transfer.copy(*_endpoints(source, target, storage_options, target_options))
+
+
+def _change(operation: str, url: Url, storage_options: Options) -> None:
+    backend, location = _runtime.resolve(url, storage_options)
+    try:
+        backend.call(operation, location.path)
+    finally:
+        _runtime.forget(backend, location.path)
+
+
+def _endpoints(
+    source: Url, target: Url, source_options: Options, target_options: Options
+) -> list[_transfer.Endpoint]:
+    sides = (
+        (_runtime.locate(source), source_options),
+        (_runtime.locate(target), source_options if target_options is None else target_options),
+    )
+    return [
+        (_runtime.backend(location.scheme, None if location.scheme == LOCAL else options), location)
+        for location, options in sides
+    ]

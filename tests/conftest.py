@@ -1,0 +1,57 @@
+import importlib.util
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tensorquay.filesystems._runtime import runtime
+
+_SERVER_FIXTURES = ("s3", "azure", "gcs", "http_server", "sftp", "hub")
+pytest_plugins = [
+    f"tests.support.{name}"
+    for name in _SERVER_FIXTURES
+    if importlib.util.find_spec(f"tests.support.{name}")
+]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_OFFLINE_ENVIRONMENT = {
+    "AWS_ACCESS_KEY_ID": "dummy-access-key",
+    "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # A client without an endpoint stays on loopback.
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "GCSFS_NO_TELEMETRY": "1",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "JAX_PLATFORMS": "cpu",
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    """Neither the developer's settings nor their cloud accounts reach a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("TENSORQUAY_", "AWS_", "AZURE_", "GOOGLE_", "FSSPEC_")):
+                patch.delenv(name)
+        for name, value in _OFFLINE_ENVIRONMENT.items():
+            patch.setenv(name, value)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_runtime():
+    """Each test starts with default settings, empty caches and counters, and no registrations."""
+    runtime.__init__()
