@@ -1,0 +1,68 @@
+"""Tells other tools' formats apart. Each format's module is imported when it is first needed."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from tensorquay.plugin_api._location import Location
+from tensorquay.tensor_io._formats import _unread
+from tensorquay.tensor_io._index import CheckpointIndex
+from tensorquay.tensor_io._outgoing import WriteJob
+from tensorquay.tensor_io._source import Source
+
+
+def _lazy(module: str, function: str) -> Callable[..., Any]:
+    return lambda *args: getattr(import_module(f"{__package__}.{module}"), function)(*args)
+
+
+WRITERS: dict[str, Callable[[WriteJob], None]] = {
+    "npy": _lazy("_npy", "write"),
+    "npz": _lazy("_npz", "write"),
+    "tensorflow": _lazy("_tensorflow_writer", "write"),
+}
+
+# A legacy PyTorch file opens with one number, pickled in binary or in text.
+_LEGACY_TORCH = rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.|L119547037146038801333356L"
+
+
+def _parse_zip(source: Source, location: Location) -> CheckpointIndex:
+    from tensorquay.tensor_io._formats import _npz, _torch, _zip
+
+    archive = _zip.Archive(source, location)
+    if (folder := _torch.folder_in(archive)) is not None:
+        return _torch.parse_zip(archive, folder)
+    if not _npz.holds_arrays(archive):
+        _unread.refuse_archive(location, archive.members)
+    return _npz.parse(archive)
+
+
+_SIGNATURES: dict[bytes, Callable[[Source, Location], CheckpointIndex]] = {
+    rb"PK\x03\x04|PK\x05\x06": _parse_zip,
+    rb"\x93NUMPY": _lazy("_npy", "parse"),
+    rb"GGUF": _lazy("_gguf", "parse"),
+    _LEGACY_TORCH: _lazy("_torch", "parse_legacy"),
+}
+
+
+def parse_file(source: Source, location: Location, head: bytes) -> CheckpointIndex | None:
+    """Parses the file that starts with `head`. None if its format is unknown."""
+    for signature, parse in _SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return parse(source, location)
+    from tensorquay.tensor_io._formats import _tensorflow_paths
+
+    index = _tensorflow_paths.parse_file(source, location, head)
+    if index is None:
+        _unread.refuse_file(location, head)
+    return index
+
+
+def parse_prefix_or_folder(source: Source, location: Location) -> CheckpointIndex | None:
+    """Parses what `location`, which is not a file, stands for. None if there is nothing."""
+    from tensorquay.tensor_io._formats import _tensorflow_paths
+
+    index = _tensorflow_paths.parse_prefix_or_folder(source, location)
+    if index is None:
+        _unread.refuse_folder(source, location)
+    return index
