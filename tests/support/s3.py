@@ -1,0 +1,131 @@
+"""An S3 server on loopback: MinIO when it is on PATH, else moto's."""
+
+import os
+import shutil
+import sys
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pytest
+
+from tests.support.relay import Relayed, run_relay
+from tests.support.requirements import missing, need_module
+from tests.support.server_process import free_port, run_server
+
+KEY, SECRET, REGION = "test-access-key", "test-secret-key", "us-east-1"
+
+
+@dataclass(frozen=True)
+class S3Server:
+    endpoint: str
+    is_minio: bool
+
+    @cached_property
+    def client(self):
+        """boto3's, straight to the server."""
+        return (
+            need_module("boto3")
+            .Session(KEY, SECRET, region_name=REGION)
+            .client("s3", endpoint_url=self.endpoint)
+        )
+
+    def new_bucket(self, name=None):
+        name = name or f"test-{uuid.uuid4().hex[:12]}"
+        self.client.create_bucket(Bucket=name)
+        return Bucket(name, self.endpoint, self.client, self.is_minio)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    bucket: str
+    endpoint: str
+    client: object
+    is_minio: bool
+
+    @property
+    def url(self):
+        return f"s3://{self.bucket}"
+
+    @property
+    def options(self):
+        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
+
+    @property
+    def environment(self):
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": REGION,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=self.bucket, Key=key, Body=data)
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
+
+    def keys(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
+        return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
+
+    def unfinished_uploads(self):
+        uploads = self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
+        return [upload["Key"] for upload in uploads]
+
+
+def _minio(port, folder):
+    addresses = "--address", f"127.0.0.1:{port}", "--console-address", f"127.0.0.1:{free_port()}"
+    return ["minio", "server", "--quiet", "--certs-dir", "certs", *addresses, f"{folder}/data"]
+
+
+def _moto(port, folder):
+    return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+
+
+@contextmanager
+def run_s3_server():
+    """Gives an `S3Server`, whose data goes with it."""
+    if shutil.which("minio"):
+        settings = {
+            "MINIO_ROOT_USER": KEY,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_API_REQUESTS_MAX": "1024",
+        }
+        with run_server(_minio, ready_path="/minio/health/cluster", environment=settings) as url:
+            yield S3Server(url, is_minio=True)
+        return
+    if os.environ.get("CI", "").lower() == "true":
+        missing("minio")
+    need_module("moto")
+    with run_server(_moto, ready_path="/moto-api/") as url:
+        yield S3Server(url, is_minio=False)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    need_module("botocore")
+    with run_s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A fresh `Bucket`, which plain `s3://` URLs reach here and in subprocesses."""
+    bucket = s3_server.new_bucket()
+    for name, value in bucket.environment.items():
+        monkeypatch.setenv(name, value)
+    return bucket
+
+
+@pytest.fixture
+def s3_relay(s3, monkeypatch):
+    """`s3` behind a `Relay`, with the attributes of both. `client` bypasses the relay."""
+    with run_relay(s3.endpoint) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
+        yield Relayed(replace(s3, endpoint=relay.endpoint), relay)
