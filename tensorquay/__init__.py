@@ -56,6 +56,11 @@ from tensorquay.plugin_api._tables import (
     WritableFileOps,
     WriteOptions,
 )
+from tensorquay.tensor_io._checkpoint import Checkpoint, open_checkpoint
+from tensorquay.tensor_io._handle import TensorHandle
+from tensorquay.tensor_io._load import load
+from tensorquay.tensor_io._save import save
+from tensorquay.tensor_io._writer import CheckpointWriter
 
 if _TYPE_CHECKING:
     from tensorquay import aio as aio
@@ -68,6 +73,8 @@ __all__ = [
     "AlreadyExistsError",
     "CancelledError",
     "Capabilities",
+    "Checkpoint",
+    "CheckpointWriter",
     "Code",
     "DataLossError",
     "DeadlineExceededError",
@@ -88,6 +95,7 @@ __all__ = [
     "ReadOnlyMemoryRegionOps",
     "ResourceExhaustedError",
     "Stats",
+    "TensorHandle",
     "TraceEvent",
     "UnauthenticatedError",
     "UnavailableError",
@@ -99,13 +107,16 @@ __all__ = [
     "configure",
     "flush_caches",
     "fs",
+    "load",
     "open",
     "open_appendable",
+    "open_checkpoint",
     "open_random_access",
     "open_region",
     "open_writable",
     "register_filesystem",
     "register_fsspec",
+    "save",
     "schemes",
     "stats",
     "trace",

@@ -1,12 +1,12 @@
 """The checksums that formats store over runs of bytes."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import xxhash
+from xxhash import xxh3_64_digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,17 +15,32 @@ class ChunkedXxh3:
 
     chunk_size: int
 
-    def digest(self, data: Any) -> bytes:
+    def digest(self, data: memoryview) -> bytes:
         """The digests of `data`, which starts at a chunk boundary."""
-        view, step = memoryview(data), self.chunk_size
-        return b"".join([_xxh3(view[at : at + step]) for at in range(0, len(view), step)])
+        step = self.chunk_size
+        if 0 < len(data) <= step:
+            return xxh3_64_digest(data)
+        return b"".join([xxh3_64_digest(data[at : at + step]) for at in range(0, len(data), step)])
+
+    def passing(self, parts: Iterable[memoryview], digests: bytearray) -> Iterator[memoryview]:
+        """Yields the parts of one run, of any sizes, adding the run's digests to `digests`."""
+        started, step = bytearray(), self.chunk_size
+        for part in parts:
+            head = min(len(part), -len(started) % step)
+            tail = len(part) - (len(part) - head) % step
+            started += part[:head]
+            if len(started) == step:
+                digests += xxh3_64_digest(started)
+                started.clear()
+            if head < tail:
+                digests += self.digest(part[head:tail])
+            started += part[tail:]
+            yield part
+        if started:
+            digests += xxh3_64_digest(started)
 
     def digest_size(self, nbytes: int) -> int:
         return -(-nbytes // self.chunk_size) * 8
-
-
-def _xxh3(data: memoryview) -> bytes:
-    return xxhash.xxh3_64_digest(data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +57,9 @@ class Crc:
         """The digest of a run from the (CRC, length) of its parts, so they can be done apart."""
         total = 0
         for crc, length in parts:
-            total = _multiply(total, _shift(length, self.polynomial), self.polynomial) ^ crc
+            if total:
+                total = _multiply(total, _shift(length, self.polynomial), self.polynomial)
+            total ^= crc
         return total.to_bytes(4)
 
 

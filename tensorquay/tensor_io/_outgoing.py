@@ -1,9 +1,9 @@
 """What every format writer is given."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,9 +13,19 @@ from tensorquay.tensor_io._index import Array, Packing, Shape
 STAGING_BYTES = 8 << 20
 
 
+def view_of(array: Array, box: Iterable[slice]) -> Array:
+    """A box of an array. Unlike plain indexing, it is a view even of an array with no axes."""
+    key: Any = (*box, ...)
+    view: Array = array[key]
+    return view
+
+
 def raw_bytes(array: Array) -> memoryview:
     """The memory of a C-contiguous array, whatever its dtype."""
-    return array.reshape(-1).view(np.uint8).data
+    try:
+        return array.data.cast("B")
+    except (TypeError, ValueError):  # It is empty, or the buffer protocol lacks its dtype.
+        return array.reshape(-1).view(np.uint8).data
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +45,7 @@ class OutgoingTensor:
 
     def read(self, box: tuple[slice, ...] = ()) -> Array:
         """The values in `box`, all by default, C-contiguous and in native byte order."""
-        values = self.source(box) if callable(self.source) else self.source[(*box, ...)]
+        values = self.source(box) if callable(self.source) else view_of(self.source, box)
         return np.asarray(values, self.dtype, order="C")
 
     def chunks(self) -> Iterator[memoryview]:
@@ -56,6 +66,29 @@ def boxes(shape: Shape, itemsize: int, most_bytes: int) -> Iterator[tuple[slice,
         for row in range(shape[0]):
             for box in boxes(shape[1:], itemsize, most_bytes):
                 yield (slice(row, row + 1), *box)
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+S = TypeVar("S", bound=_Sized)
+
+
+def batches(tensors: Iterable[S], most_bytes: int) -> Iterator[list[S]]:
+    """Runs of tensors that fit in `most_bytes`. A larger tensor is a batch of its own."""
+    batch: list[S] = []
+    total = 0
+    for tensor in tensors:
+        nbytes = tensor.nbytes
+        if batch and total + nbytes > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(tensor)
+        total += nbytes
+    if batch:
+        yield batch
 
 
 @dataclass(kw_only=True, eq=False)

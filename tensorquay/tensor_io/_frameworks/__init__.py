@@ -1,0 +1,62 @@
+"""NumPy, torch and JAX behind one interface. A framework is imported only if it is used."""
+
+import importlib
+import sys
+from collections.abc import Hashable
+from functools import cache
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from tensorquay.plugin_api._errors import missing_extra
+from tensorquay.tensor_io._index import Entry
+from tensorquay.tensor_io._outgoing import OutgoingTensor
+
+FRAMEWORKS = ("numpy", "torch", "jax")
+KINDS = (*FRAMEWORKS, "torch.parameter", "torch.frozen_parameter")
+"""The sorts of object that a tensor can come back as. Each starts with its framework."""
+
+
+class Described(NamedTuple):
+    """A user's tensor. `memory` is equal for tied tensors, and None for one that ties to none."""
+
+    tensor: OutgoingTensor
+    kind: str
+    memory: Hashable | None
+
+
+class Framework(Protocol):
+    def describe(self, name: str, tensor: Any) -> Described:
+        """Raises TypeError, with the reason, for a tensor that cannot be stored."""
+
+    def destination(self, tensor: Any) -> Any:
+        """What the planner fills to change `tensor` in place. Raises TypeError if nothing can."""
+
+    def resolve_device(self, device: Any) -> Any:
+        """The framework's own object for `device`, or None for the host."""
+
+    def allocate(self, entry: Entry, dtype: np.dtype[Any], device: Any) -> Any:
+        """A destination for the planner."""
+
+    def finish(self, entry: Entry, filled: Any, kind: str, device: Any) -> Any:
+        """A filled destination, or a NumPy array, as the user's sort of tensor."""
+
+
+@cache
+def framework_for(kind: str) -> Framework:
+    name = kind.partition(".")[0]
+    try:
+        return cast(Framework, importlib.import_module(f"{__name__}.{name}"))
+    except ModuleNotFoundError as cause:
+        purpose = f"making {name} tensors (framework='numpy' gives arrays instead)"
+        raise missing_extra(purpose, name, "torch" if name == "torch" else None) from cause
+
+
+def framework_of(leaf: Any) -> Framework | None:
+    """The framework that `leaf` is a tensor of, if any."""
+    if isinstance(leaf, np.ndarray):
+        return framework_for("numpy")
+    for name, class_name in (("torch", "Tensor"), ("jax", "Array")):
+        if isinstance(leaf, getattr(sys.modules.get(name), class_name, ())):
+            return framework_for(name)
+    return None

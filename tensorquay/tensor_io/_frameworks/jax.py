@@ -1,0 +1,61 @@
+"""JAX arrays: shared with NumPy on the CPU, and staged in pieces from other devices."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
+from tensorquay.tensor_io import _dtypes
+from tensorquay.tensor_io._frameworks import Described
+from tensorquay.tensor_io._index import Array, Entry
+from tensorquay.tensor_io._outgoing import OutgoingTensor
+
+_ALIGNMENT = 64  # XLA adopts host memory only at this alignment, and copies it otherwise.
+
+
+def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
+    with jax.enable_x64(True):
+        return np.asarray(tensor[box])
+
+
+def describe(name: str, tensor: Any) -> Described:
+    if not isinstance(tensor.dtype, np.dtype):
+        raise TypeError("a typed PRNG key cannot be stored; save jax.random.key_data(key)")
+    if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted():
+        raise TypeError("the array is traced or deleted, so it has no values")
+    if not tensor.is_fully_addressable:
+        raise TypeError("parts of the array are on other hosts; save its pieces as Shards")
+    is_shared = [device.platform for device in tensor.devices()] == ["cpu"]
+    source = np.asarray(tensor) if is_shared else partial(_stage, tensor)
+    return Described(OutgoingTensor(name, tensor.dtype, tensor.shape, source), "jax", id(tensor))
+
+
+def destination(tensor: Any) -> Any:
+    raise TypeError("JAX arrays cannot be changed in place")
+
+
+def resolve_device(device: Any) -> Any:
+    if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
+        return device
+    platform, _, number = str(device).partition(":")
+    try:
+        return jax.devices(platform)[int(number or 0)]
+    except (RuntimeError, ValueError, IndexError) as cause:
+        raise InvalidArgumentError(f"JAX cannot use the device {device!r}: {cause}") from cause
+
+
+def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
+    if dtype.name not in _dtypes.BY_NAME:
+        raise UnimplementedError(
+            f"JAX has no dtype for tensor {entry.name!r} ({dtype}); use framework='numpy'"
+        )
+    memory = np.empty(math.prod(entry.shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(entry.shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+
+
+def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
+    with jax.enable_x64(True):  # Otherwise JAX would narrow 64-bit values without a word.
+        return jax.device_put(filled, device, may_alias=True).block_until_ready()

@@ -1,0 +1,39 @@
+"""NumPy arrays, which the other frameworks' tensors pass through."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorquay.tensor_io._frameworks import Described
+from tensorquay.tensor_io._index import Array, Entry
+from tensorquay.tensor_io._outgoing import OutgoingTensor
+
+
+def describe(name: str, tensor: Array) -> Described:
+    if type(tensor) not in (np.ndarray, np.memmap):
+        raise TypeError(f"a {type(tensor).__name__} is more than its elements; use np.asarray")
+    dtype = tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder("=")
+    memory = tensor.ctypes.data, tensor.shape, tensor.strides, tensor.dtype
+    outgoing = OutgoingTensor(name, dtype, tensor.shape, tensor)
+    return Described(outgoing, "numpy", memory if tensor.size else None)
+
+
+def destination(tensor: Array) -> Array:
+    if not tensor.flags.writeable:
+        raise TypeError("it is read-only")
+    axes = zip(tensor.shape, tensor.strides, strict=True)
+    if tensor.size and any(n > 1 and not step for n, step in axes):
+        raise TypeError("its elements share memory, as after a broadcast")
+    return np.asarray(tensor)
+
+
+def resolve_device(device: Any) -> None:
+    return None
+
+
+def allocate(entry: Entry, dtype: np.dtype[Any], device: None) -> Array:
+    return np.empty(entry.shape, dtype)
+
+
+def finish(entry: Entry, filled: Array, kind: str, device: None) -> Array:
+    return filled

@@ -1,0 +1,129 @@
+"""torch tensors: shared with NumPy on the CPU, and moved in pieces to and from other devices."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
+from tensorquay.tensor_io import _dtypes
+from tensorquay.tensor_io._frameworks import Described
+from tensorquay.tensor_io._frameworks import numpy as arrays
+from tensorquay.tensor_io._index import Array, Entry, Packing
+from tensorquay.tensor_io._outgoing import OutgoingTensor
+
+_TO_TORCH = {
+    dtype: getattr(torch, name) for name, dtype in _dtypes.BY_NAME.items() if hasattr(torch, name)
+}
+_TO_NUMPY = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_FLOAT4_PAIR = getattr(torch, "float4_e2m1fn_x2", None)
+if _FLOAT4_PAIR is not None:
+    _TO_NUMPY[_FLOAT4_PAIR] = _dtypes.BYTE
+
+
+def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A dtype of the same size that torch and NumPy can hand to each other."""
+    return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"int{8 * dtype.itemsize}")
+
+
+def _as_array(tensor: Any) -> Array:
+    dtype = _TO_NUMPY[tensor.dtype]
+    array: Array = tensor.view(_TO_TORCH[_carrier(dtype)]).numpy()
+    return array.view(dtype)
+
+
+def _as_tensor(array: Array) -> Any:
+    tensor = torch.from_numpy(array.view(_carrier(array.dtype)))
+    return tensor.view(_TO_TORCH[array.dtype])
+
+
+def _is_on_host(device: Any) -> bool:
+    return bool(device.type == "cpu")
+
+
+def _wait_for(device: Any) -> None:
+    """Workers copy on the default stream, so the caller's streams must be done first."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
+    return _as_array(tensor[(*box, ...)].cpu().resolve_conj().resolve_neg())
+
+
+def describe(name: str, tensor: Any) -> Described:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise TypeError(f"the tensor subclass {type(tensor).__name__} cannot be stored")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise TypeError("only dense tensors with data can be stored, not sparse, nested or meta")
+    if tensor.dtype not in _TO_NUMPY or (tensor.dtype == _FLOAT4_PAIR and not tensor.dim()):
+        raise TypeError(f"{tensor.dtype} cannot be stored")
+    kind = "torch"
+    if isinstance(tensor, torch.nn.Parameter):
+        kind = "torch.parameter" if tensor.requires_grad else "torch.frozen_parameter"
+    tensor, shape = tensor.detach(), tuple(tensor.shape)
+    lazy = tensor.is_conj(), tensor.is_neg()
+    _wait_for(tensor.device)
+    is_shared = _is_on_host(tensor.device) and not any(lazy)
+    source = _as_array(tensor) if is_shared else partial(_stage, tensor)
+    packing = Packing("F4", (*shape[:-1], 2 * shape[-1])) if tensor.dtype == _FLOAT4_PAIR else None
+    outgoing = OutgoingTensor(name, _TO_NUMPY[tensor.dtype], shape, source, packing)
+    memory = tensor.device, tensor.data_ptr(), shape, tensor.stride(), tensor.dtype, lazy
+    return Described(outgoing, kind, memory if tensor.numel() else None)
+
+
+class _DeviceDestination:
+    """Takes each box as it arrives, so the host holds only the planner's scratch memory."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        _wait_for(tensor.device)
+
+    def __setitem__(self, box: Any, values: Array) -> None:
+        dtype = _TO_NUMPY[self.tensor.dtype]
+        staged = _as_tensor(np.require(values, dtype, ["C", "A", "W"]))
+        with torch.inference_mode(self.tensor.is_inference()):
+            self.tensor[box].copy_(staged.view(self.tensor.dtype))
+
+
+def destination(tensor: Any) -> Any:
+    if tensor.is_conj() or tensor.is_neg():
+        raise TypeError("it is a conjugate or negative view")
+    if not tensor.is_inference():  # So that autograd notices, as after any in-place change.
+        torch.autograd.graph.increment_version(tensor)
+    if _is_on_host(tensor.device):
+        return arrays.destination(_as_array(tensor.detach()))
+    return _DeviceDestination(tensor.detach())
+
+
+def resolve_device(device: Any) -> Any:
+    if device is None:
+        return None
+    try:
+        resolved = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as cause:
+        reason = str(cause).partition("\n")[0][:200]
+        raise InvalidArgumentError(f"torch cannot use the device {device!r}: {reason}") from cause
+    return None if _is_on_host(resolved) else resolved
+
+
+def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Any:
+    if dtype not in _TO_TORCH:
+        raise UnimplementedError(
+            f"torch has no dtype for tensor {entry.name!r} ({dtype}); use framework='numpy'"
+        )
+    if device is None:
+        return np.empty(entry.shape, dtype)
+    return _DeviceDestination(torch.empty(entry.shape, dtype=_TO_TORCH[dtype], device=device))
+
+
+def finish(entry: Entry, filled: Any, kind: str, device: Any) -> Any:
+    tensor = filled.tensor if isinstance(filled, _DeviceDestination) else _as_tensor(filled)
+    packing = entry.packing
+    if packing and packing.name == "F4" and _FLOAT4_PAIR and packing.shape[-1] % 2 == 0:
+        tensor = tensor.view(_FLOAT4_PAIR)
+    if kind == "torch":
+        return tensor
+    can_learn = tensor.is_floating_point() or tensor.is_complex()
+    return torch.nn.Parameter(tensor, requires_grad=can_learn and kind == "torch.parameter")

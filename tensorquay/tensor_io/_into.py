@@ -1,0 +1,96 @@
+"""Matches the user's existing tensors with a checkpoint's, to fill them in place."""
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.tensor_io._frameworks import framework_of
+from tensorquay.tensor_io._index import CheckpointIndex, Entry, FlatTree
+from tensorquay.tensor_io._materialize import Wishes
+from tensorquay.tensor_io._planner import ReadPlan
+from tensorquay.tensor_io._tree import Path, leaf_name, map_tree
+
+
+def plan_into(
+    plan: ReadPlan,
+    into: Any,
+    index: CheckpointIndex,
+    chosen: Collection[str],
+    wishes: Wishes,
+    url: object,
+) -> dict[str, Any]:
+    """Plans the reads and returns the user's tensors by name, or lists every mismatch."""
+    problems: list[str] = []
+    tensors = _tensors_by_name(into, problems)
+    filled_from: dict[Hashable, Entry] = {}
+    for name, tensor in tensors.items():
+        try:
+            if name not in chosen:
+                known = name in index.entries
+                raise TypeError("names= leaves it out" if known else "it is not in the checkpoint")
+            _plan_one(plan, name, tensor, index.entries[name], wishes, filled_from)
+        except TypeError as problem:
+            problems.append(f"{name!r}: {problem}")
+    problems += [
+        f"{name!r}: it is missing from into=" for name in _left_out(tensors, index, chosen)
+    ]
+    if problems:
+        raise InvalidArgumentError(
+            "into= does not match the checkpoint, so nothing was filled: " + "; ".join(problems),
+            url=str(url),
+            payload={"mismatches": problems},
+        )
+    return tensors
+
+
+def _tensors_by_name(into: Any, problems: list[str]) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+
+    def collect(path: Path, leaf: Any) -> None:
+        if framework_of(leaf) is not None:
+            if leaf_name(path) in tensors:
+                problems.append(f"{leaf_name(path)!r}: two tensors have this name")
+            tensors[leaf_name(path)] = leaf
+        elif isinstance(leaf, Mapping):  # Skipping it would leave its tensors unfilled.
+            map_tree(dict(leaf), collect, path)
+        elif isinstance(leaf, list | tuple):
+            map_tree(list(leaf), collect, path)
+        elif not path or hasattr(leaf, "state_dict"):
+            problems.append(f"a {type(leaf).__name__} cannot be filled; pass its state_dict()")
+
+    map_tree(into, collect)
+    return tensors
+
+
+def _plan_one(
+    plan: ReadPlan,
+    name: str,
+    tensor: Any,
+    entry: Entry,
+    wishes: Wishes,
+    filled_from: dict[Hashable, Entry],
+) -> None:
+    """Raises TypeError with the mismatch."""
+    framework = framework_of(tensor)
+    assert framework is not None
+    have, _, memory = framework.describe(name, tensor)
+    dtype = wishes.dtype_for(entry)
+    if (have.shape, have.dtype) != (entry.shape, dtype):
+        raise TypeError(
+            f"it is {have.dtype} {have.shape}, and the stored one {dtype} {entry.shape}"
+        )
+    destination = framework.destination(tensor)
+    if memory not in filled_from:
+        plan.add(entry, destination)
+        if memory is not None:
+            filled_from[memory] = entry
+    elif filled_from[memory] is not entry:
+        raise TypeError(f"it is tied to {filled_from[memory].name!r}, but they are stored apart")
+
+
+def _left_out(given: Collection[str], index: CheckpointIndex, chosen: Collection[str]) -> list[str]:
+    """A container must be given whole. One that is not given at all is loaded afresh."""
+    if type(index.tree) is FlatTree:
+        return [name for name in chosen if name not in given]
+    containers = {name.rpartition("/")[0] for name in given}
+    return [name for name in chosen if name not in given and name.rpartition("/")[0] in containers]

@@ -1,0 +1,71 @@
+"""`tq.load`."""
+
+from typing import Any
+
+from tensorquay.filesystems._runtime import Options
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.plugin_api._location import Url
+from tensorquay.tensor_io._checkpoint import open_checkpoint
+from tensorquay.tensor_io._index import FlatTree, TensorRef
+from tensorquay.tensor_io._into import plan_into
+from tensorquay.tensor_io._mapped import MappedFiles
+from tensorquay.tensor_io._materialize import Wishes, materialize
+from tensorquay.tensor_io._names import Names
+from tensorquay.tensor_io._planner import ReadPlan
+from tensorquay.tensor_io._progress import ProgressOption, reporting
+from tensorquay.tensor_io._tree import map_tree, tensor_refs
+
+
+def load(
+    url: Url,
+    *,
+    names: Names = None,
+    framework: str | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    into: Any = None,
+    mmap: bool = False,
+    verify: bool | None = None,
+    progress: ProgressOption = None,
+    storage_options: Options = None,
+) -> Any:
+    """Reads a checkpoint in any known format, and returns its state.
+
+    Args:
+        names: Exact names or glob patterns. The result is then a flat dict.
+        framework: "numpy", "torch" or "jax". By default each tensor comes back as it was saved,
+            and as NumPy from files that other tools wrote.
+        device: Where torch and JAX tensors go, as they arrive.
+        dtype: What floating tensors are cast to.
+        into: A tree of existing tensors to fill in place. After an I/O error it may be partly
+            filled.
+        mmap: Gives views of local files instead of reading them, unverified by default.
+        verify: None checks whatever checksums there are, True insists on some, False skips them.
+        progress: True for a bar on a terminal, or a function of the bytes done and in all.
+    """
+    wishes = Wishes(framework, device, dtype)
+    if mmap and into is not None:
+        raise InvalidArgumentError("mmap=True makes views and into= copies; choose one")
+    with (
+        open_checkpoint(url, verify=verify, storage_options=storage_options) as checkpoint,
+        reporting(progress, "load") as reporter,
+    ):
+        source, index = checkpoint._source, checkpoint._index
+        kinds = checkpoint._saved_kinds(names)
+        is_flat = names is not None or type(index.tree) is FlatTree
+        if not is_flat:  # Some may be listed but unreachable, inside an object of an unknown class.
+            kinds = {ref.name: ref.kind for ref in tensor_refs(index.tree)}
+        plan, given, fresh = ReadPlan(source), {}, kinds
+        if into is not None:
+            given = plan_into(plan, into, index, kinds, wishes, checkpoint._location)
+            fresh = {name: kind for name, kind in kinds.items() if name not in given}
+        wishes.check_device_is_usable(fresh.values())
+        mapped = MappedFiles(source, verify=bool(verify)) if mmap else None
+        tensors = materialize(
+            source, index.entries, fresh, wishes, plan=plan, mapped=mapped, progress=reporter
+        )
+    if given:
+        tensors = {name: given[name] if name in given else tensors[name] for name in kinds}
+    if is_flat:
+        return tensors
+    return map_tree(index.tree, lambda _, x: tensors[x.name] if type(x) is TensorRef else x)

@@ -1,0 +1,40 @@
+"""Chooses tensors by exact name or glob pattern."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
+
+from tensorquay.plugin_api._errors import InvalidArgumentError, NotFoundError
+
+Names: TypeAlias = str | Iterable[str] | None
+
+
+class NoSuchTensorError(NotFoundError, KeyError):  # type: ignore[misc]
+    """Also a KeyError, as a mapping must raise."""
+
+
+def no_such_tensor(wanted: object, available: Collection[str], url: object) -> NoSuchTensorError:
+    import difflib
+
+    near = difflib.get_close_matches(str(wanted), list(available)[:5000], n=1)
+    hint = f"did you mean {near[0]!r}?" if near else "`tensorquay inspect` lists the names"
+    return NoSuchTensorError(f"no tensor matches {wanted!r}; {hint}", url=str(url))
+
+
+def choose_names(available: Collection[str], names: Names, url: object) -> list[str]:
+    """In the order asked for. An exact name wins over reading it as a pattern."""
+    if names is None:
+        return list(available)
+    chosen: dict[str, None] = {}
+    for wanted in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+        if not isinstance(wanted, str):
+            raise InvalidArgumentError(f"names must be strings, not {type(wanted).__name__}")
+        if wanted in available:
+            chosen[wanted] = None
+            continue
+        matches = list(filter(re.compile(fnmatch.translate(wanted)).match, available))
+        if not matches:
+            raise no_such_tensor(wanted, available, url)
+        chosen.update(dict.fromkeys(matches))
+    return list(chosen)

@@ -1,0 +1,66 @@
+"""`tq.save`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorquay.filesystems._runtime import Options
+from tensorquay.plugin_api._location import Url
+from tensorquay.tensor_io._annotations import annotations_for
+from tensorquay.tensor_io._outgoing import OutgoingTensor
+from tensorquay.tensor_io._progress import ProgressOption, reporting
+from tensorquay.tensor_io._state import split_state
+from tensorquay.tensor_io._target import Target
+
+
+@dataclass(eq=False)
+class PreparedSave:
+    """A save that has passed its checks. Only the sources of `tensors` still see the state."""
+
+    target: Target
+    tensors: list[OutgoingTensor]
+    annotations: Mapping[str, str]
+
+    def write(self, progress: ProgressOption = None) -> None:
+        with reporting(progress, "save") as reporter:
+            self.target.write(self.tensors, self.annotations, reporter)
+
+
+def prepare_save(target: Target, state: Any) -> PreparedSave:
+    tree, tensors, aliases = split_state(state)
+    annotations = annotations_for(tree, aliases)
+    target.check_storable(tensors)
+    return PreparedSave(target, tensors, annotations)
+
+
+def save(
+    url: Url,
+    state: Any,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    format: str | None = None,
+    max_shard_size: int | str = "5GB",
+    progress: ProgressOption = None,
+    storage_options: Options = None,
+) -> None:
+    """Writes a state, whole or not at all, with checksums.
+
+    Args:
+        url: A name that ends in .safetensors, .npz or .npy is one file. Any other is a folder of
+            safetensors shards with an index. Parent folders are created.
+        state: A tree of dicts, lists and tuples, with arrays, tensors, None, numbers, strings and
+            bytes as leaves. It must not change until the call returns.
+        metadata: Strings to store beside the tensors.
+        format: "safetensors", "safetensors-sharded", "npz", "npy" or "tensorflow", whatever the
+            name ends in.
+        max_shard_size: Of a folder's shards. A larger tensor gets a shard of its own.
+        progress: True for a bar on a terminal, or a function of the bytes done and in all.
+    """
+    target = Target.checked(
+        url,
+        metadata=metadata,
+        format=format,
+        max_shard_size=max_shard_size,
+        storage_options=storage_options,
+    )
+    prepare_save(target, state).write(progress)

@@ -1,0 +1,122 @@
+"""The files of one open checkpoint."""
+
+import io
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import IO
+
+from tensorquay.filesystems._backend import Backend
+from tensorquay.filesystems._random_access import RandomAccessFile, open_random_access
+from tensorquay.filesystems._runtime import Options, runtime
+from tensorquay.filesystems._streams import RawReader
+from tensorquay.plugin_api._errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnimplementedError,
+)
+from tensorquay.plugin_api._location import Location
+from tensorquay.plugin_api._tables import FileStat
+
+_MOST_OPEN_FILES = 128  # Far below the usual limits on descriptors.
+
+
+class Source:
+    """Opens each file once, so that every read of it sees one version. Thread-safe."""
+
+    def __init__(self, storage_options: Options = None, *, verify: bool = True) -> None:
+        self.storage_options = storage_options
+        self.verify = verify
+        self.verified_runs: set[tuple[Location, int, int]] = set()
+        """Runs with a single checksum that have been checked whole, so parts can be read."""
+        self.explain_missing: Callable[[Location], Exception] | None = None
+        """Gives the error for a file that the index names but that is not there."""
+        self._files: dict[Location, RandomAccessFile] = {}
+        self._recent: OrderedDict[Location, None] = OrderedDict()
+        self._closed = False
+
+    def backend(self, location: Location) -> Backend:
+        return runtime.backend(location.scheme, self.storage_options)
+
+    def file(self, location: Location) -> RandomAccessFile:
+        if self._closed:
+            raise InvalidArgumentError("the checkpoint is closed", url=str(location))
+        file = self._files.get(location) or self._open(location)
+        self._recent.pop(location, None)
+        self._recent[location] = None
+        if len(self._recent) > _MOST_OPEN_FILES:
+            with suppress(KeyError):
+                self._files[self._recent.popitem(last=False)[0]]._pinned.suspend()
+        return file
+
+    def read(self, location: Location, offset: int, n: int) -> bytes:
+        """Bytes that lie in the file. It fetches the blocks that they touch, and none ahead."""
+        buffer = bytearray(n)
+        if n:
+            self.file(location)._readv(offset, [memoryview(buffer)], bulk=False)
+        return bytes(buffer)
+
+    def stream(self, location: Location) -> IO[bytes]:
+        """A seekable file object that fetches only the blocks that it touches."""
+        return io.BufferedReader(_BorrowedReader(self.file(location)))
+
+    def read_scattered(self, location: Location, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Exactly these `(offset, n)` ranges, for when a block for each would be too much."""
+        file = self.file(location)
+
+        def read(offset: int, n: int) -> bytes:
+            if not 0 <= offset <= offset + n <= file.size:
+                raise DataLossError(
+                    f"the file has {file.size} bytes but refers to {n} at {offset}: "
+                    "it is truncated or corrupt",
+                    url=str(location),
+                )
+            buffer = bytearray(n)
+            if n:
+                file._pinned.fetch(offset, [memoryview(buffer)])
+            return bytes(buffer)
+
+        reads = [partial(read, offset, n) for offset, n in ranges]
+        return runtime.workers.run_all(reads, 1 if file._is_local else None)
+
+    def stat(self, location: Location) -> FileStat | None:
+        try:
+            return self.backend(location).stat(location.path)
+        except (NotFoundError, FailedPreconditionError, UnimplementedError):
+            return None
+
+    def names(self, location: Location) -> list[str]:
+        """What a folder holds; nothing if it is no folder, or cannot be listed."""
+        try:
+            return [name for name, _ in self.backend(location).get_children(location.path)]
+        except (NotFoundError, FailedPreconditionError, UnimplementedError):
+            return []
+
+    def close(self) -> None:
+        self._closed = True
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _open(self, location: Location) -> RandomAccessFile:
+        try:
+            opened = open_random_access(location.url, storage_options=self.storage_options)
+        except NotFoundError as cause:
+            if self.explain_missing is None:
+                raise
+            raise self.explain_missing(location) from cause
+        file = self._files.setdefault(location, opened)
+        if file is not opened:
+            opened.close()
+        return file
+
+
+class _BorrowedReader(RawReader):
+    def close(self) -> None:
+        io.RawIOBase.close(self)
+
+    def _fill(self, view: memoryview) -> None:
+        if view:
+            self._file._readv(self._position, [view], bulk=False)
