@@ -1,0 +1,198 @@
+"""Lays `configure` over the environment over the file over the defaults."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorquay.config._settings import (
+    KINDS,
+    PATH,
+    CacheSettings,
+    IoSettings,
+    Kind,
+    SchemeSettings,
+    Settings,
+)
+from tensorquay.config._sources import config_path, nearest, read_environment, read_file
+from tensorquay.config._values import format_size, parse_path
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.plugin_api._location import SCHEME
+
+Key: TypeAlias = tuple[str, ...]
+"""Such as `("io", "retries")`, `("filesystems", "s3", "anon")` or, for a scheme's cache setting,
+`("filesystems", "s3", "cache", "block_size")`."""
+
+_CONFIGURE = "configure()"
+_SECTIONS = (*KINDS, "filesystems")
+
+
+class Choice(NamedTuple):
+    """A value that somebody set, and where."""
+
+    value: Any
+    source: str
+
+
+def load_settings(overrides: Mapping[str, Any]) -> Settings:
+    return build_settings(load_choices(overrides))
+
+
+def merge_overrides(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides after one more `configure`. None takes back a key or a scheme's table."""
+    merged = dict(old)
+    for section, table in new.items():
+        if table is not None:
+            merged[section] = _merge(merged.get(section), table, (section,))
+    return merged
+
+
+def _merge(old: Any, new: Any, key: Key) -> Any:
+    if new is not None and _setting_kind(key) is PATH:
+        # Made absolute now, so that a later chdir does not move it.
+        path = parse_path(new, _describe(key, _CONFIGURE))
+        return os.path.abspath(path) if path else False
+    if not (_is_table(key) and isinstance(new, Mapping)):
+        return new
+    merged = dict(old or {})
+    for name, value in new.items():
+        child = _child(key, name, _CONFIGURE)
+        merged[child[-1]] = _merge(merged.get(child[-1]), value, child)
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def load_choices(overrides: Mapping[str, Any]) -> dict[Key, Choice]:
+    """Every value that is not a default, parsed."""
+    choices: dict[Key, Choice] = {}
+    if path := config_path():
+        choices.update(_choices((), read_file(path), path, os.path.dirname(path)))
+    for variable, names, value in read_environment():
+        key: Key = ()
+        for name in names:
+            key = _child(key, name, variable)
+        choices.update(_choices(key, value, variable))
+    choices.update(_choices((), overrides, _CONFIGURE))
+    return choices
+
+
+def build_settings(choices: Mapping[Key, Choice]) -> Settings:
+    def table(*prefix: str) -> dict[str, Any]:
+        return {key[-1]: choice.value for key, choice in choices.items() if key[:-1] == prefix}
+
+    filesystems = {}
+    for scheme in dict.fromkeys(key[1] for key in choices if key[0] == "filesystems"):
+        options = table("filesystems", scheme)
+        protocol = options.pop("protocol", None)
+        filesystems[scheme] = SchemeSettings(
+            protocol=protocol, options=options, cache=table("filesystems", scheme, "cache")
+        )
+    settings = Settings(
+        cache=CacheSettings(**table("cache")), io=IoSettings(**table("io")), filesystems=filesystems
+    )
+    _check_sizes(settings.cache, ("cache",), choices)
+    for scheme in filesystems:
+        prefix = ("filesystems", scheme, "cache")
+        _check_sizes(settings.cache_for(scheme), prefix, choices)
+        _check_disk_cap(settings.cache_for(scheme), settings.cache, prefix, choices)
+    return settings
+
+
+def _choices(key: Key, value: Any, source: str, folder: str = "") -> Iterator[tuple[Key, Choice]]:
+    if value is None:
+        return
+    where = _describe(key, source)
+    if _is_table(key):
+        if not isinstance(value, Mapping):
+            raise _invalid(where, f"must be a table of settings, not a {type(value).__name__}")
+        children = [_child(key, name, source) for name in value]
+        for child, item in zip(children, value.values(), strict=True):
+            if children.count(child) > 1:
+                raise _invalid(_describe(child, source), "is set twice, in different spellings")
+            yield from _choices(child, item, source, folder)
+        return
+    if kind := _setting_kind(key):
+        value = kind.parse(value, where)
+        if kind is PATH and value:
+            value = os.path.abspath(os.path.join(folder, value))
+    elif key[-1] == "protocol":
+        if not isinstance(value, str) or not value.strip():
+            raise _invalid(where, 'must name a protocol, such as "s3"')
+        value = value.strip().lower().removesuffix("://")
+    yield key, Choice(value, source)
+
+
+def _is_table(key: Key) -> bool:
+    return len(key) < 2 or (key[0] == "filesystems" and key[2:] in ((), ("cache",)))
+
+
+def _setting_kind(key: Key) -> Kind | None:
+    return KINDS[key[-2]][key[-1]] if len(key) == 4 or (key[1:] and key[0] in KINDS) else None
+
+
+def _child(parent: Key, name: object, source: str) -> Key:
+    """The key of `name` in the table `parent`, in its one spelling."""
+    if not isinstance(name, str):
+        raise _invalid(_describe(parent, source), f"a key must be a string, not {name!r}")
+    normal = name.strip().lower().replace("-", "_")
+    if parent == ("filesystems",):
+        scheme = name.strip().lower().removesuffix("://")
+        if not SCHEME.fullmatch(scheme):
+            raise _invalid(
+                _describe((*parent, name), source),
+                "is not a valid scheme: use a letter, then letters, digits, '+', '-' or '.'",
+            )
+        return (*parent, scheme)
+    if len(parent) == 2:  # A scheme's table: what is not ours is for its plugin to judge.
+        if normal in ("protocol", "cache"):
+            return (*parent, normal)
+        if normal in KINDS["cache"]:
+            raise _unknown((*parent, name), (*parent, "cache", normal), source)
+        if meant := nearest(normal, ("protocol", "cache"), cutoff=0.8):
+            raise _unknown((*parent, name), (*parent, meant), source)
+        return (*parent, name)
+    known = KINDS[parent[-1]] if parent else _SECTIONS
+    if normal in known:
+        return (*parent, normal)
+    misplaced = [(section, normal) for section in KINDS if normal in KINDS[section]]
+    closest = misplaced[0] if misplaced else (*parent, str(nearest(normal, known)))
+    raise _unknown((*parent, name), closest, source)
+
+
+def _check_sizes(cache: CacheSettings, prefix: Key, choices: Mapping[Key, Choice]) -> None:
+    def stated(name: str) -> str:
+        key = (*prefix, name) if (*prefix, name) in choices else ("cache", name)
+        source = choices[key].source if key in choices else "the default"
+        return f"{'.'.join(key)} = {format_size(getattr(cache, name))} ({source})"
+
+    for name in ("max_bytes", "disk_max_bytes"):
+        if 0 < getattr(cache, name) < cache.block_size:
+            raise InvalidArgumentError(
+                f"{stated(name)} cannot hold one block of {stated('block_size')}; "
+                "raise the first, lower the second, or set the first to off"
+            )
+
+
+def _check_disk_cap(
+    own: CacheSettings, shared: CacheSettings, prefix: Key, choices: Mapping[Key, Choice]
+) -> None:
+    same_folder = own.disk_dir and own.disk_dir == shared.disk_dir
+    if same_folder and own.disk_max_bytes not in (0, shared.disk_max_bytes):
+        key = (*prefix, "disk_max_bytes")
+        raise _invalid(
+            _describe(key, choices[key].source),
+            "a folder has one cap; give this scheme a disk_dir of its own",
+        )
+
+
+def _describe(key: Key, source: str) -> str:
+    return f"{'.'.join(key)} in {source}" if key else source
+
+
+def _invalid(where: str, problem: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{where}: {problem}", payload={"source": where})
+
+
+def _unknown(key: Key, closest: Key, source: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"unknown key {_describe(key, source)}; the nearest valid key is {'.'.join(closest)}",
+        payload={"source": source, "nearest": ".".join(closest)},
+    )

@@ -1,0 +1,91 @@
+"""Every setting, with its default and the way that its value is read and shown."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+from tensorquay.config import _values as values
+from tensorquay.plugin_api._errors import InvalidArgumentError
+
+MiB = 1 << 20
+GiB = 1 << 30
+
+
+class Kind(NamedTuple):
+    parse: Callable[[object, str], Any]
+    show: Callable[[Any], str]
+
+    def within(self, least: int, most: int | None = None) -> "Kind":
+        def parse(value: object, source: str) -> Any:
+            parsed = self.parse(value, source)
+            if parsed < least or (most is not None and parsed > most):
+                bound = f"least {self.show(least)}" if parsed < least else f"most {self.show(most)}"
+                raise InvalidArgumentError(
+                    f"{source}: must be at {bound}, not {value!r}", payload={"source": source}
+                )
+            return parsed
+
+        return Kind(parse, self.show)
+
+
+SIZE = Kind(values.parse_size, values.format_size)
+COUNT = Kind(values.parse_count, str)
+DURATION = Kind(values.parse_duration, values.format_duration)
+TIME_LIMIT = Kind(lambda value, source: values.parse_duration(value, source) or None, DURATION.show)
+PATH = Kind(values.parse_path, lambda path: path or "off")
+
+
+def _setting(kind: Kind, default: object) -> Any:
+    return field(default=default, metadata={"kind": kind})
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings:
+    """Sizes are in bytes and durations in seconds. 0 or None turns a feature off."""
+
+    max_bytes: int = _setting(SIZE, 512 * MiB)
+    block_size: int = _setting(SIZE.within(0, GiB), MiB)
+    max_readahead: int = _setting(SIZE, 64 * MiB)
+    max_staleness: float = _setting(DURATION, 0.0)
+    stat_ttl: float = _setting(DURATION, 0.0)
+    disk_dir: str | None = _setting(PATH, None)
+    disk_max_bytes: int = _setting(SIZE, 50 * GiB)
+    trace_file: str | None = _setting(PATH, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IoSettings:
+    max_concurrency: int = _setting(COUNT.within(1, 1024), 32)
+    max_buffer_bytes: int = _setting(SIZE.within(1024), 256 * MiB)
+    retries: int = _setting(COUNT, 5)
+    timeout: float | None = _setting(TIME_LIMIT, 60.0)
+    retry_deadline: float | None = _setting(TIME_LIMIT, 120.0)
+
+
+KINDS: dict[str, dict[str, Kind]] = {
+    section: {setting.name: setting.metadata["kind"] for setting in fields(table)}
+    for section, table in (("cache", CacheSettings), ("io", IoSettings))
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemeSettings:
+    """A `[filesystems.NAME]` table. `cache` holds the cache settings that differ for it."""
+
+    protocol: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    cache: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    io: IoSettings = field(default_factory=IoSettings)
+    filesystems: Mapping[str, SchemeSettings] = field(default_factory=dict)
+
+    def cache_overrides(self, scheme: str) -> Mapping[str, Any]:
+        return self.filesystems[scheme].cache if scheme in self.filesystems else {}
+
+    def cache_for(self, scheme: str) -> CacheSettings:
+        overrides = self.cache_overrides(scheme)
+        return replace(self.cache, **overrides) if overrides else self.cache

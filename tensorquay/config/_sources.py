@@ -1,0 +1,102 @@
+"""Finds and reads the configuration file and the environment."""
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensorquay.config._settings import KINDS
+from tensorquay.config._values import parse_path
+from tensorquay.plugin_api._errors import InvalidArgumentError
+
+FILE_VARIABLE = "TENSORQUAY_CONFIG"
+MAX_FILE_BYTES = 1 << 20
+
+_PREFIX = "TENSORQUAY_"
+_VARIABLES = {
+    f"{_PREFIX}{section}_{key}".upper(): (section, key)
+    for section in KINDS
+    for key in KINDS[section]
+}
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(name[:100], list(known), n=1, cutoff=cutoff)), None)
+
+
+def config_path() -> str | None:
+    """The file to read, which need not exist. Never one found through the working directory."""
+    if named := os.environ.get(FILE_VARIABLE, "").strip():
+        path = parse_path(named, FILE_VARIABLE)
+        return path and os.path.abspath(path)
+    from platformdirs import user_config_dir
+
+    folder = user_config_dir("tensorquay", appauthor=False)
+    return os.path.join(folder, "config.toml") if os.path.isabs(folder) else None
+
+
+def read_file(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as cause:
+        named = bool(os.environ.get(FILE_VARIABLE, "").strip())
+        # A service account often has no home, or one that it may not enter.
+        if not named and not os.path.exists(path):
+            return {}
+        advice = f"; correct or unset {FILE_VARIABLE}" if named else ""
+        raise InvalidArgumentError(
+            f"cannot read the configuration file: {cause.strerror}{advice}", url=path
+        ) from cause
+    if len(data) > MAX_FILE_BYTES:
+        raise InvalidArgumentError("a configuration file may hold at most 1 MiB", url=path)
+    import tomllib
+
+    try:
+        return tomllib.loads(decode_text(data))
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text; save it as UTF-8"
+    except RecursionError:
+        problem = "is nested too deeply"
+    except ValueError as cause:
+        problem = f'is not valid TOML: {cause}. A value with a unit needs quotes, as in "2GiB"'
+    raise InvalidArgumentError(f"the configuration file {problem}", url=path)
+
+
+def decode_text(data: bytes) -> str:
+    """Text with plain line ends, however an editor or a shell saved it."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_environment() -> Iterator[tuple[str, tuple[str, ...], object]]:
+    """Each of our variables that has a value: its name, the key that it sets and that value."""
+    for variable, text in sorted(os.environ.items()):
+        name = variable.upper()
+        if not name.startswith(_PREFIX) or name == FILE_VARIABLE or not text.strip():
+            continue
+        section, _, rest = name.removeprefix(_PREFIX).lower().partition("_")
+        scheme, _, option = rest.partition("_")
+        if name in _VARIABLES:
+            yield variable, _VARIABLES[name], text
+        elif section != "filesystems" or not option:
+            _refuse_if_ours(variable, section)
+        elif option.startswith("cache_"):
+            yield variable, (section, scheme, "cache", option.removeprefix("cache_")), text
+        else:
+            value = {"true": True, "false": False}.get(text.strip().lower(), text.strip())
+            yield variable, (section, scheme, option), value
+
+
+def _refuse_if_ours(variable: str, section: str) -> None:
+    """Other programs may set variables with our prefix, so only a near miss is an error."""
+    known = [name.removeprefix(_PREFIX) for name in (*_VARIABLES, FILE_VARIABLE)]
+    cutoff = 0 if section in (*KINDS, "filesystems") else 0.75
+    if meant := nearest(variable.upper().removeprefix(_PREFIX), known, cutoff):
+        raise InvalidArgumentError(
+            f"unknown environment variable {variable}; the nearest valid one is {_PREFIX}{meant}",
+            payload={"source": variable, "nearest": _PREFIX + meant},
+        )
