@@ -19,6 +19,11 @@ _TOKEN = re.compile(r"\\(?P<escaped>.)|\[(?P<set>[!^]?+\]?+(?:\\.|[^\]\\])*)\]|\
 _SET_MEMBER = re.compile(r"\\?(.)(?:-\\?(.))?", re.DOTALL)
 
 
+def escape(text: str) -> str:
+    """The pattern that matches only `text`."""
+    return re.sub(r"[*?[\\]", r"\\\g<0>", text)
+
+
 def compile_component(pattern: str) -> re.Pattern[str] | str:
     """A matcher for one path component, or the name itself if it has no wildcard."""
     expression, literal, wild = [], [], False

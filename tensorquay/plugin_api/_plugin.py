@@ -19,7 +19,7 @@ from tensorquay.plugin_api._tables import FileStat, PluginContext, PluginOps, Wr
 
 T = TypeVar("T")
 
-_LISTINGS = frozenset(
+LISTINGS = frozenset(
     {"get_children", "get_matching_paths", "get_unfinished_uploads", "paths_exist"}
 )
 
@@ -70,7 +70,7 @@ class Plugin:
         function = getattr(self.ops.filesystem, operation)
         if function is None:
             return DEFAULTS[operation].run(self, *arguments)
-        if operation in _LISTINGS:  # A generator does its work, and fails, as it is consumed.
+        if operation in LISTINGS:  # A generator does its work, and fails, as it is consumed.
             return self.invoke(Call(operation, path), lambda: list(function(self.fs, *arguments)))
         return self.invoke(Call(operation, path), partial(function, self.fs, *arguments))
 

@@ -18,7 +18,7 @@ TABLES: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 """Each field of `PluginOps` that holds a table, with its type and its required operations."""
 
-_TABLE_OF_OPENER = {
+TABLE_OF_OPENER = {
     "new_random_access_file": "random_access_file",
     "new_writable_file": "writable_file",
     "new_appendable_file": "writable_file",
@@ -77,7 +77,7 @@ def _plugin_problems(ops: object) -> Iterator[str]:
             yield from _table_problems(name, table, table_type, required)
         elif table is not None or name == "filesystem":
             yield f"{name} must be {table_type.__name__}, not {type(table).__name__}"
-    for opener, name in _TABLE_OF_OPENER.items():
+    for opener, name in TABLE_OF_OPENER.items():
         if getattr(ops.filesystem, opener, None) is not None and getattr(ops, name) is None:
             yield f"filesystem.{opener} needs the {name} table"
 
