@@ -1,0 +1,126 @@
+"""Makes botocore's connections follow our timeout, notice cancellation, and read without copies.
+
+This is the one place that reaches below botocore's public interface.
+"""
+
+import io
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from http.client import HTTPException, IncompleteRead
+from typing import Any
+
+from tensorquay.filesystems._cancellation import check_cancelled
+from tensorquay.filesystems._plugins.store_replies import interruption
+
+Limit = Callable[[], float | None]
+
+_POLL_SECONDS = 0.1
+
+
+class _PatientSocket:
+    """Waits in short steps, until `limit()` seconds have passed without progress."""
+
+    def __init__(self, inner: socket.socket, limit: Limit) -> None:
+        inner.settimeout(_POLL_SECONDS)
+        self._inner = inner
+        self._limit = limit
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def settimeout(self, seconds: float | None) -> None:
+        """The limit that urllib3 sets was fixed when the client was made."""
+
+    def sendall(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self.patiently(self._inner.send, rest) :]
+
+    def makefile(self, mode: str, buffering: int | None = None) -> io.IOBase:
+        reader = _SocketReader(self, self._inner)
+        return reader if buffering == 0 else io.BufferedReader(reader)
+
+    def patiently(self, transfer: Callable[[memoryview], int], view: memoryview) -> int:
+        silent_since = None
+        while True:
+            check_cancelled()
+            try:
+                return transfer(view)
+            except TimeoutError as timeout:
+                silent_since = silent_since or time.monotonic() - _POLL_SECONDS
+                limit = self._limit()
+                # One with an errno is the kernel's: the connection is dead.
+                if timeout.errno or (limit and time.monotonic() - silent_since >= limit):
+                    raise
+
+
+class _SocketReader(io.RawIOBase):
+    def __init__(self, patient: _PatientSocket, inner: socket.socket) -> None:
+        self._patiently = patient.patiently
+        self._receive = inner.recv_into
+        self._hold = inner.makefile("rb", 0)  # Keeps the socket open until the body is read.
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._patiently(self._receive, buffer)
+
+    def close(self) -> None:
+        self._hold.close()
+        super().close()
+
+
+def adapt_connections(client: Any, connect_limit: Limit, silence_limit: Limit) -> None:
+    """To be called before the client's first request."""
+    trusted: set[tuple[Any, str]] = set()
+    trusting = threading.Lock()
+
+    def connection_class(base: Any) -> type:
+        def connect(self: Any) -> None:
+            if getattr(self, "ca_certs", None) and self.ssl_context is not None:
+                # urllib3 would parse the whole bundle again for each connection.
+                with trusting:
+                    if (self.ssl_context, self.ca_certs) not in trusted:
+                        self.ssl_context.load_verify_locations(self.ca_certs)
+                        trusted.add((self.ssl_context, self.ca_certs))
+                self.ca_certs = None
+            self.timeout = connect_limit()
+            base.connect(self)
+            self.sock = _PatientSocket(self.sock, silence_limit)
+
+        return type(base.__name__, (base,), {"connect": connect})
+
+    pools = client._endpoint.http_session._pool_classes_by_scheme
+    for scheme, pool in pools.items():
+        members = {"ConnectionCls": connection_class(pool.ConnectionCls)}
+        pools[scheme] = type(pool.__name__, (pool,), members)
+
+
+def receive(body: Any, buffers: Sequence[memoryview]) -> None:
+    """Fills `buffers` with the whole of a `StreamingBody`, whose length has been checked."""
+    response = body._raw_stream._fp  # The layers above it read into memory of their own.
+    read = response.readinto if response.chunked else response.fp.readinto1
+    received = 0
+    try:
+        for buffer in buffers:
+            while buffer:
+                if not (count := read(buffer)):
+                    raise IncompleteRead(b"")
+                buffer = buffer[count:]
+                received += count
+        if response.chunked:
+            response.read(1)
+    except (OSError, HTTPException) as cause:
+        raise interruption(cause, received) from cause
+    if not response.chunked or response.isclosed():
+        response.close()
+        body._raw_stream.release_conn()
+
+
+def discard(body: Any) -> None:
+    """Drops the connection, unless `receive` has read to the end and handed it back."""
+    body.close()
+    body._raw_stream.release_conn()
