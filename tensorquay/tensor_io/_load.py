@@ -13,6 +13,7 @@ from tensorquay.tensor_io._materialize import Wishes, materialize
 from tensorquay.tensor_io._names import Names
 from tensorquay.tensor_io._planner import ReadPlan
 from tensorquay.tensor_io._progress import ProgressOption, reporting
+from tensorquay.tensor_io._ranks._coordinator import Coordinator
 from tensorquay.tensor_io._tree import map_tree, tensor_refs
 
 
@@ -26,6 +27,7 @@ def load(
     into: Any = None,
     mmap: bool = False,
     verify: bool | None = None,
+    coordinator: Coordinator | None = None,
     progress: ProgressOption = None,
     storage_options: Options = None,
 ) -> Any:
@@ -41,6 +43,8 @@ def load(
             filled.
         mmap: Gives views of local files instead of reading them, unverified by default.
         verify: None checks whatever checksums there are, True insists on some, False skips them.
+        coordinator: Makes this one rank's part of a load that every rank calls. All then read
+            the same version, and each gets its own PerRank values.
         progress: True for a bar on a terminal, or a function of the bytes done and in all.
     """
     wishes = Wishes(framework, device, dtype)

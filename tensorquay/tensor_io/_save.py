@@ -9,6 +9,7 @@ from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._annotations import annotations_for
 from tensorquay.tensor_io._outgoing import OutgoingTensor
 from tensorquay.tensor_io._progress import ProgressOption, reporting
+from tensorquay.tensor_io._ranks._coordinator import Coordinator, failing_together
 from tensorquay.tensor_io._state import split_state
 from tensorquay.tensor_io._target import Target
 
@@ -25,8 +26,11 @@ class PreparedSave:
         with reporting(progress, "save") as reporter:
             self.target.write(self.tensors, self.annotations, reporter)
 
+    def abandon(self, error: BaseException) -> None:
+        """In place of `write`, or after it: tells any other ranks why this one gives up."""
 
-def prepare_save(target: Target, state: Any) -> PreparedSave:
+
+def prepare_save(target: Target, state: Any, coordinator: Coordinator | None = None) -> PreparedSave:
     tree, tensors, aliases = split_state(state)
     annotations = annotations_for(tree, aliases)
     target.check_storable(tensors)
@@ -40,6 +44,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     format: str | None = None,
     max_shard_size: int | str = "5GB",
+    coordinator: Coordinator | None = None,
     progress: ProgressOption = None,
     storage_options: Options = None,
 ) -> None:
@@ -54,13 +59,15 @@ def save(
         format: "safetensors", "safetensors-sharded", "npz", "npy" or "tensorflow", whatever the
             name ends in.
         max_shard_size: Of a folder's shards. A larger tensor gets a shard of its own.
+        coordinator: Makes this one rank's part of a save that every rank calls.
         progress: True for a bar on a terminal, or a function of the bytes done and in all.
     """
-    target = Target.checked(
-        url,
-        metadata=metadata,
-        format=format,
-        max_shard_size=max_shard_size,
-        storage_options=storage_options,
-    )
-    prepare_save(target, state).write(progress)
+    with failing_together(coordinator):
+        target = Target.checked(
+            url,
+            metadata=metadata,
+            format=format,
+            max_shard_size=max_shard_size,
+            storage_options=storage_options,
+        )
+    prepare_save(target, state, coordinator).write(progress)
