@@ -1,5 +1,7 @@
 """Copies and moves a file within one backend, or between two."""
 
+from collections.abc import Callable, Iterator
+
 from tensorquay.filesystems._backend import Backend
 from tensorquay.filesystems._pinned import PinnedFile
 from tensorquay.filesystems._random_access import REQUEST_BYTES, RandomAccessFile
@@ -11,19 +13,21 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import WriteOptions
 
 Endpoint = tuple[Backend, Location]
+Progress = Callable[[int], object]
+"""Called with each count of bytes that is streamed. What a backend copies itself is not counted."""
 
 
-def copy(source: Endpoint, target: Endpoint) -> None:
+def copy(source: Endpoint, target: Endpoint, progress: Progress | None = None) -> None:
     backend = source[0]
     if backend is target[0] and backend.ops.filesystem.copy_file is not None:
         _within_backend("copy_file", source, target)
     elif backend is target[0] and backend.is_same_path(source[1].path, target[1].path):
         backend.call("get_file_size", source[1].path)
     else:
-        _stream(source, target)
+        _stream(source, target, progress)
 
 
-def rename(source: Endpoint, target: Endpoint) -> None:
+def rename(source: Endpoint, target: Endpoint, progress: Progress | None = None) -> None:
     backend, location = source
     if backend is target[0]:
         _within_backend("rename_file", source, target)
@@ -34,9 +38,21 @@ def rename(source: Endpoint, target: Endpoint) -> None:
             url=str(location),
         )
     if not _is_one_file(source, target):
-        _stream(source, target)
+        _stream(source, target, progress)
         backend.call("delete_file", location.path)
         runtime.forget(backend, location.path)
+
+
+def windows(reader: RandomAccessFile) -> Iterator[memoryview]:
+    """The whole file, piece by piece, in one buffer that each piece overwrites."""
+    # A window is fetched in parallel. Most of the budget is left to the target's uploads.
+    quarter = runtime.settings.io.max_buffer_bytes // 4
+    step = max(1, min(reader.size, REQUEST_BYTES if reader._is_local else quarter, quarter))
+    window = memoryview(bytearray(step))
+    for offset in range(0, reader.size, step):
+        chunk = window[: reader.size - offset]
+        reader.readinto(offset, chunk)
+        yield chunk
 
 
 def _within_backend(operation: str, source: Endpoint, target: Endpoint) -> None:
@@ -48,19 +64,15 @@ def _within_backend(operation: str, source: Endpoint, target: Endpoint) -> None:
             runtime.forget(backend, path)
 
 
-def _stream(source: Endpoint, target: Endpoint) -> None:
+def _stream(source: Endpoint, target: Endpoint, progress: Progress | None) -> None:
     backend, location = target
     with RandomAccessFile(PinnedFile.open(*source)) as reader:
-        # A window is fetched in parallel. Most of the budget is left to the target's uploads.
-        quarter = runtime.settings.io.max_buffer_bytes // 4
-        step = max(1, min(reader.size, REQUEST_BYTES if reader._is_local else quarter, quarter))
-        window = memoryview(bytearray(step))
         handle = backend.open_writer(location.path, WriteOptions(size_hint=reader.size))
         with WritableFile(backend, handle) as writer:
-            for offset in range(0, reader.size, step):
-                chunk = window[: reader.size - offset]
-                reader.readinto(offset, chunk)
+            for chunk in windows(reader):
                 writer.append(chunk)
+                if progress is not None:
+                    progress(len(chunk))
 
 
 def _is_one_file(source: Endpoint, target: Endpoint) -> bool:

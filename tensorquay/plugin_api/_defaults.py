@@ -1,7 +1,7 @@
 """The operations that a plugin may leave out, built from those that it has."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorquay.plugin_api._errors import (
@@ -45,32 +45,29 @@ def _require_directory(plugin: "Plugin", folder: Location) -> None:
 def delete_recursively(plugin: "Plugin", path: str) -> None:
     """Deletes all that it can, then raises the first error with counts of what is left."""
     top = Location(plugin.scheme, path)
+    if top.name and top.split_tail()[0].endswith("/") and plugin.stat(path).is_directory:
+        top = top.sibling(top.name)  # With the slash, a link would be followed.
     left = {"undeleted_files": 0, "undeleted_dirs": 0}
     failures: list[Error] = []
 
     def delete(location: Location, stat: FileStat | None) -> None:
         kind = "undeleted_files"
         try:
-            if not (stat or plugin.stat(location.path)).is_directory:
-                plugin.call("delete_file", location.path)
+            if _delete_unless_directory(plugin, location, stat):
                 return
             kind = "undeleted_dirs"
             for name, child_stat in plugin.get_children(location.path):
                 delete(location.child(name), child_stat)
             plugin.call("delete_dir", location.path)
-        except NotFoundError:
-            pass  # An implied directory goes with its last file.
         except Error as error:
-            left[kind] += 1
-            failures.append(error)
+            is_missing = isinstance(error, NotFoundError)
+            if is_missing and location is top and kind == "undeleted_files":
+                raise
+            if not is_missing:  # An implied directory goes with its last file.
+                left[kind] += 1
+                failures.append(error)
 
-    top_stat = plugin.stat(path)
-    if top_stat.is_directory and plugin.capabilities.real_directories:
-        # Only a listing tells a link to a directory from the directory.
-        with suppress(Error):
-            top_stat = dict(plugin.get_children(top.parent.path)).get(top.name) or top_stat
-            top = top if top_stat.is_directory else top.sibling(top.name)
-    delete(top, top_stat)
+    delete(top, None)
     if failures:
         raise type(failures[0])(
             f"could not delete {left['undeleted_files']} file(s) and "
@@ -78,6 +75,22 @@ def delete_recursively(plugin: "Plugin", path: str) -> None:
             url=str(top),
             payload=left,
         ) from failures[0]
+
+
+def _delete_unless_directory(plugin: "Plugin", location: Location, listed: FileStat | None) -> bool:
+    if listed is None and plugin.capabilities.real_directories:
+        # `stat` follows a link, so only `delete_file` can tell one from a directory.
+        try:
+            plugin.call("delete_file", location.path)
+        except FailedPreconditionError:
+            if plugin.stat(location.path).is_directory:
+                return False
+            raise
+    elif (listed or plugin.stat(location.path)).is_directory:
+        return False
+    else:
+        plugin.call("delete_file", location.path)
+    return True
 
 
 def copy_file(plugin: "Plugin", source: str, target: str) -> None:
