@@ -3,10 +3,13 @@
 import os as _os
 import re as _re
 from collections.abc import Iterator
+from contextlib import suppress as _suppress
 
 from tensorquay.filesystems import _transfer
+from tensorquay.filesystems._backend import Backend
 from tensorquay.filesystems._runtime import Options
 from tensorquay.filesystems._runtime import runtime as _runtime
+from tensorquay.plugin_api._errors import NotFoundError
 from tensorquay.plugin_api._location import LOCAL, Location, Url
 from tensorquay.plugin_api._tables import FileStat
 
@@ -22,6 +25,7 @@ __all__ = [
     "rename",
     "rmdir",
     "rmtree",
+    "scandir",
     "stat",
     "walk",
 ]
@@ -51,6 +55,11 @@ def listdir(url: Url, *, storage_options: Options = None) -> list[str]:
     return [name for name, _ in backend.get_children(location.path)]
 
 
+def scandir(url: Url, *, storage_options: Options = None) -> dict[str, FileStat]:
+    """The sorted names in a directory, each with its stat. A link is never a directory."""
+    return _scan(*_runtime.resolve(url, storage_options))
+
+
 def walk(
     url: Url, *, storage_options: Options = None
 ) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -63,9 +72,8 @@ def walk(
     def visit(folder: Location) -> Iterator[tuple[str, list[str], list[str]]]:
         directories: list[str] = []
         files: list[str] = []
-        for name, known in backend.get_children(folder.path):
-            is_directory = (known or backend.stat(folder.child(name).path)).is_directory
-            (directories if is_directory else files).append(name)
+        for name, found in _scan(backend, folder).items():
+            (directories if found.is_directory else files).append(name)
         yield folder.url, directories, files
         for name in directories:
             yield from visit(folder.child(name))
@@ -130,6 +138,14 @@ def copy(
     `storage_options` serve each side that is not a local file, unless the target is given its own.
     """
     _transfer.copy(*_endpoints(source, target, storage_options, target_options))
+
+
+def _scan(backend: Backend, folder: Location) -> dict[str, FileStat]:
+    found = {}
+    for name, known in backend.get_children(folder.path):
+        with _suppress(NotFoundError):  # It went while we were listing.
+            found[name] = known or backend.stat(folder.child(name).path)
+    return found
 
 
 def _change(operation: str, url: Url, storage_options: Options) -> None:

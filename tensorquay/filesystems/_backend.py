@@ -2,12 +2,13 @@
 
 import hashlib
 import os
-import weakref
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tensorquay.filesystems._cancellation import uncancellable
+from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._retry import RetryPolicy
 from tensorquay.filesystems._tracing import traced
 from tensorquay.plugin_api._error_mapping import as_error
@@ -89,6 +90,8 @@ class _Context:
 class Backend(Plugin):
     """One scheme with one set of options. The plugin is cleaned up once nothing uses it."""
 
+    is_running = False
+
     def __init__(
         self,
         runtime: "Runtime",
@@ -101,19 +104,37 @@ class Backend(Plugin):
         self.context = _Context(runtime, scheme, options)
         self.generation = runtime.generation
         super().__init__(registration.ops, self.context)
-        cleanup = registration.ops.filesystem.cleanup
-        weakref.finalize(self, _clean_up, os.getpid(), cleanup, self.fs)
+        self._pid = os.getpid()
+        self._random_identity = os.urandom(16).hex()
+        self._durable_identity: str | None = None
+        self.is_running = True
+        finalize_at_exit(self, last=True)
+
+    def __del__(self) -> None:
+        if not self.is_running:
+            return
+        self.is_running = False
+        if self._pid != os.getpid():
+            self.runtime.inherited.append(self.fs)
+        else:
+            assert self.ops.filesystem.cleanup is not None
+            self.invoke(Call("cleanup"), partial(self.ops.filesystem.cleanup, self.fs))
 
     @property
     def is_inherited(self) -> bool:
         """It holds connections of a parent process, which this one must not touch."""
         return self.generation != self.runtime.generation and not self.capabilities.local
 
-    @cached_property
+    @property
     def identity(self) -> str:
         """Equal for two backends only if a path and a version mean the same bytes in both."""
         if not self.capabilities.durable_versions:
-            return os.urandom(16).hex()
+            return self._random_identity
+        # Not a cached_property, whose lock a fork may copy while another thread holds it.
+        self._durable_identity = self._durable_identity or self._describe_storage()
+        return self._durable_identity
+
+    def _describe_storage(self) -> str:
         init = self.ops.filesystem.init
         author = getattr(init, "__module__", ""), getattr(init, "__qualname__", "")
         storage = self.registration.protocol, self.call("identity")
@@ -121,6 +142,9 @@ class Backend(Plugin):
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def invoke(self, call: Call, function: Callable[[], T]) -> T:
+        if call.operation.endswith("cleanup"):
+            with uncancellable():
+                return self._invoke_with_policies(call, partial(super().invoke, call, function))
         if self.runtime.tracers or call.operation in _REPEATABLE:
             return self._invoke_with_policies(call, partial(super().invoke, call, function))
         return super().invoke(call, function)
@@ -144,8 +168,3 @@ class Backend(Plugin):
 
         result: T = self.context.retry(counted)
         return result
-
-
-def _clean_up(owner_pid: int, cleanup: Any, fs: Any) -> None:
-    if os.getpid() == owner_pid:
-        cleanup(fs)

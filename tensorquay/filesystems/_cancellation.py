@@ -22,6 +22,16 @@ def cancellable(signal: threading.Event) -> Iterator[None]:
         _signals.reset(token)
 
 
+@contextmanager
+def uncancellable() -> Iterator[None]:
+    """For clean-up, which matters most when the caller has given up."""
+    token = _signals.set(())
+    try:
+        yield
+    finally:
+        _signals.reset(token)
+
+
 def check_cancelled() -> None:
     for signal in _signals.get():
         if signal.is_set():

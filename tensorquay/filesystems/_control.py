@@ -8,6 +8,7 @@ from tensorquay.filesystems import _plugins
 from tensorquay.filesystems._caches import Stats
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.filesystems._tracing import Tracer, log_event
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.plugin_api._registry import Registration
 from tensorquay.plugin_api._tables import PluginOps
 from tensorquay.plugin_api._validation import normal_scheme
@@ -66,11 +67,15 @@ def trace(callback: Tracer | None = None) -> Iterator[None]:
 
     Without a callback they go to the `tensorquay.trace` logger, at INFO level.
     """
-    tracer = callback or log_event
-    runtime.tracers = (*runtime.tracers, tracer)
+    tracer = log_event if callback is None else callback
+    if not callable(tracer):
+        raise InvalidArgumentError(f"trace takes a function, not {type(tracer).__name__}")
+    with runtime.lock:
+        runtime.tracers = (*runtime.tracers, tracer)
     try:
         yield
     finally:
-        remaining = list(runtime.tracers)
-        remaining.remove(tracer)
-        runtime.tracers = tuple(remaining)
+        with runtime.lock:
+            remaining = list(runtime.tracers)
+            remaining.remove(tracer)
+            runtime.tracers = tuple(remaining)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorquay.filesystems import _plugins
 from tensorquay.filesystems._backend import Backend
+from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._retry import TRANSIENT
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._buffers import skip_bytes
@@ -45,6 +46,7 @@ class PinnedFile:
         self._readers = 0
         self._keep_open = True
         self._closed = False
+        finalize_at_exit(self)
 
     @classmethod
     def open(cls, backend: Backend, location: Location) -> "PinnedFile":
@@ -76,7 +78,7 @@ class PinnedFile:
 
     def fetch(self, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fills `buffers` from one range, retrying, and resuming a body that was cut."""
-        handle, backend = self._acquire(), self.backend
+        backend, handle = self.backend, self._acquire()
 
         def attempt() -> None:
             nonlocal offset, buffers

@@ -4,6 +4,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
+from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._random_access import open_random_access
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.plugin_api._errors import Error, InvalidArgumentError
@@ -19,6 +20,7 @@ class ReadOnlyMemoryRegion:
         self._data: memoryview | None = data
         self._handle = handle
         self._generation = runtime.generation
+        finalize_at_exit(self)
 
     @property
     def data(self) -> memoryview:

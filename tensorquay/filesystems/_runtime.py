@@ -96,7 +96,9 @@ class Runtime:
         """The live backend for exactly these options."""
         key = scheme, registration, fingerprint(options), evictable
         if (backend := self._backends.get(key)) is not None:
-            return backend
+            if backend.is_running:
+                return backend
+            self._backends.pop(key, None)  # Cleaned up at exit, before a late `atexit` handler.
         started = Backend(self, scheme, registration, options)  # May do I/O, so before the lock.
         with self.lock:
             backend = self._backends.setdefault(key, started)

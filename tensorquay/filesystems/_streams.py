@@ -2,10 +2,15 @@
 
 import io
 import os
+import sys
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import TracebackType
-from typing import IO, Any
+from typing import IO, Any, NoReturn, Self
 
+from tensorquay.filesystems._cancellation import uncancellable
+from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._random_access import RandomAccessFile, open_random_access
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.filesystems._writable import WritableFile, open_appendable, open_writable
@@ -65,16 +70,47 @@ class RawReader(io.RawIOBase):
 
 
 class _Reader(io.BufferedReader):
+    def __init__(self, file: RandomAccessFile, position: int = 0) -> None:
+        super().__init__(RawReader(file, position), _BUFFER_BYTES)
+        self._file = file
+        _readers.add(self)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        assert isinstance(self.raw, RawReader)
-        return _buffered_reader, (self.raw._file, self.tell())
+        return _Reader, (self._file, self.tell())
+
+    def renew_lock(self) -> None:
+        """A thread that was reading at a fork holds the lock for ever; `__init__` makes another."""
+        with suppress(ValueError):  # Closed or detached.
+            self.raw.seek(self.tell())
+            super().__init__(self.raw, _BUFFER_BYTES)
 
 
-def _buffered_reader(file: RandomAccessFile, position: int = 0) -> _Reader:
-    return _Reader(RawReader(file, position), _BUFFER_BYTES)
+class _TextReader(io.TextIOWrapper):
+    mode = "r"
+
+    def __init__(self, buffer: _Reader, options: dict[str, Any], position: int | None = None):
+        super().__init__(buffer, **options)
+        self._options = options
+        if position is not None:
+            self.seek(position)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _TextReader, (self.buffer, self._options, self.tell())
+
+
+def _after_fork() -> None:
+    for reader in list(_readers):
+        reader.renew_lock()
+
+
+_readers: weakref.WeakSet[_Reader] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _RawWriter(io.RawIOBase):
+    """Closing this only stops the layers above from flushing. The outermost one ends `file`."""
+
     def __init__(self, file: WritableFile, mode: str) -> None:
         self.name = file._url
         self.mode = mode
@@ -90,28 +126,39 @@ class _RawWriter(io.RawIOBase):
     def tell(self) -> int:
         return self.file.tell()
 
-    def close(self) -> None:
-        super().close()
-        self.file.close()
-
-    def discard(self, how: Callable[[WritableFile], None]) -> None:
-        super().close()  # Seeing this closed, the layers above neither flush nor publish.
-        how(self.file)
-
-    def __del__(self) -> None:
-        self.discard(WritableFile._drop)
-
 
 class _PublishedByCloseOnly:
     """The standard wrappers close after an exception and when collected. These abort."""
 
     _raw: _RawWriter
-    close: Callable[[], None]
+    closed: bool
     flush: Callable[[], None]
+    _in_block = False
+    _handled_on_entry: BaseException | None = None
+
+    def close(self) -> None:
+        if not self.closed:
+            try:
+                self.flush()
+            except BaseException:
+                self._raw.file.abort()
+                raise
+            finally:
+                self._raw.close()
+        # A wrapper that the user put around this file closes it as an exception passes through.
+        # Whether that exception ends our own block too is for `__exit__` to see.
+        if not self._in_block or sys.exception() is self._handled_on_entry:
+            self._raw.file.close()
 
     def abort(self) -> None:
         """Leaves the old file as it was."""
         self._end(WritableFile.abort)
+
+    def __enter__(self) -> Self:
+        if self._raw.closed:
+            raise InvalidArgumentError("the file is closed", url=self._raw.name)
+        self._in_block, self._handled_on_entry = True, sys.exception()
+        return self
 
     def __exit__(
         self,
@@ -119,34 +166,51 @@ class _PublishedByCloseOnly:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._in_block, self._handled_on_entry = False, None
         self.close() if kind is None else self.abort()
 
     def __del__(self) -> None:
         self._end(WritableFile._drop)
 
     def _end(self, how: Callable[[WritableFile], None]) -> None:
-        file = self._raw.file
+        file, self._in_block = self._raw.file, False
         try:
             if file._in_place and not file.closed and file._pid == os.getpid():
-                self.close()  # An append has no old version to go back to, so it loses nothing.
+                with uncancellable():  # An append has no old version to go back to.
+                    self.close()
         finally:
-            self._raw.discard(how)
+            self._raw.close()
+            how(file)
 
 
 class _Writer(_PublishedByCloseOnly, io.BufferedWriter):  # type: ignore[misc]
     def __init__(self, raw: _RawWriter) -> None:
         self._raw = raw
         io.BufferedWriter.__init__(self, raw, _BUFFER_BYTES)
+        finalize_at_exit(self)
+
+    def flush(self) -> None:
+        io.BufferedWriter.flush(self)
+        self._raw.file.flush()
+
+    def detach(self) -> NoReturn:
+        raise io.UnsupportedOperation("the raw stream cannot publish the file by itself")
 
 
 class _TextWriter(_PublishedByCloseOnly, io.TextIOWrapper):  # type: ignore[misc]
-    def __init__(self, buffer: _Writer, **text_options: Any) -> None:
+    def __init__(self, buffer: _Writer, options: dict[str, Any]) -> None:
         self._raw = buffer._raw
-        io.TextIOWrapper.__init__(self, buffer, **text_options)
+        self.mode = buffer.mode.removesuffix("b")
+        # Only over a seekable stream does the wrapper offer `tell`, and put a byte order mark at
+        # the start of a file and nowhere else. It asks once.
+        vars(buffer)["seekable"] = lambda: True
+        io.TextIOWrapper.__init__(self, buffer, **options)
+        del vars(buffer)["seekable"]
+        finalize_at_exit(self)
 
     def detach(self) -> Any:
         buffer = super().detach()
-        self._end = lambda how: None  # type: ignore[method-assign]
+        vars(self)["_end"] = lambda how: None
         return buffer
 
 
@@ -175,11 +239,11 @@ def open(
     except (LookupError, ValueError, TypeError) as cause:
         raise InvalidArgumentError(str(cause), url=str(runtime.locate(url))) from cause
     if action == "r":
-        reader = _buffered_reader(open_random_access(url, storage_options=storage_options))
-        return reader if "b" in mode else io.TextIOWrapper(reader, **text)
+        reader = _Reader(open_random_access(url, storage_options=storage_options))
+        return reader if "b" in mode else _TextReader(reader, text)
     if action == "a":
         file = open_appendable(url, storage_options=storage_options)
     else:
         file = open_writable(url, exclusive=action == "x", storage_options=storage_options)
     writer = _Writer(_RawWriter(file, action + "b"))
-    return writer if "b" in mode else _TextWriter(writer, **text)
+    return writer if "b" in mode else _TextWriter(writer, text)

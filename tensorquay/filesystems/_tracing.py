@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tensorquay.plugin_api._errors import Code, Error
@@ -10,6 +11,8 @@ from tensorquay.plugin_api._handles import Call
 from tensorquay.plugin_api._redaction import redact
 
 T = TypeVar("T")
+
+_reporting = ContextVar("reporting", default=False)
 
 
 class TraceEvent(NamedTuple):
@@ -37,6 +40,8 @@ def log_event(event: TraceEvent) -> None:
 
 
 def traced(tracers: Sequence[Tracer], scheme: str, call: Call, function: Callable[[], T]) -> T:
+    if _reporting.get():  # A callback that writes its events to a file would never return.
+        return function()
     status, started = Code.CANCELLED, time.perf_counter()
     try:
         result = function()
@@ -50,7 +55,14 @@ def traced(tracers: Sequence[Tracer], scheme: str, call: Call, function: Callabl
         path = call.path and redact(f"{scheme}://{call.path}").partition("://")[2]
         event = TraceEvent(scheme, call.operation, path, call.offset, call.length, duration, status)
         for tracer in tracers:
-            try:
-                tracer(event)
-            except Exception:  # Watching an operation must not change its outcome.
-                logging.getLogger("tensorquay").exception("a trace callback failed")
+            _report(tracer, event)
+
+
+def _report(tracer: Tracer, event: TraceEvent) -> None:
+    token = _reporting.set(True)
+    try:
+        tracer(event)
+    except Exception:  # Watching an operation must not change its outcome.
+        logging.getLogger("tensorquay").exception("a trace callback failed")
+    finally:
+        _reporting.reset(token)

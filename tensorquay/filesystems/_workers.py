@@ -48,12 +48,13 @@ class WorkerPool:
         """Runs up to `most` tasks at once. None is still running when this returns or raises."""
         helpers = min(len(tasks), most or len(tasks), self._most_threads()) - 1
         if helpers < 1:
-            return [task() for task in tasks]
+            return [_unless_cancelled(task) for task in tasks]
         batch = _Batch(tasks)
         try:
             for _ in range(helpers):
                 self.submit(partial(contextvars.copy_context().run, batch.help), urgent=True)
             batch.work()
+            batch.wait()
         except BaseException as interruption:
             batch.fail(interruption)
         return batch.finish()
@@ -77,6 +78,11 @@ class WorkerPool:
             return None
 
 
+def _unless_cancelled(task: Callable[[], T]) -> T:
+    check_cancelled()
+    return task()
+
+
 class _Batch:
     def __init__(self, tasks: Sequence[Callable[[], Any]]) -> None:
         self._waiting = deque(enumerate(tasks))
@@ -93,8 +99,7 @@ class _Batch:
                     position, task = self._waiting.popleft()
                 except IndexError:
                     return
-                check_cancelled()
-                self._results[position] = task()
+                self._results[position] = _unless_cancelled(task)
 
     def help(self) -> None:
         with self._changed:
@@ -114,11 +119,14 @@ class _Batch:
         self._waiting.clear()
         self._stop.set()
 
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._helping)
+
     def finish(self) -> list[Any]:
         while True:
             try:
-                with self._changed:
-                    self._changed.wait_for(lambda: not self._helping)
+                self.wait()
                 break
             except BaseException as interruption:  # Helpers may still write to the caller's memory.
                 self.fail(interruption)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tensorquay.filesystems._backend import Backend
 from tensorquay.filesystems._cancellation import check_cancelled
+from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.plugin_api._buffers import byte_view
 from tensorquay.plugin_api._errors import Error, FailedPreconditionError, InvalidArgumentError
@@ -24,10 +25,12 @@ class WritableFile:
         self._backend = backend
         self._handle = handle
         self._in_place = in_place
+        self._changed_storage = in_place
         self._url = backend.url(handle.path)
         self._pid = os.getpid()
         self._closed = False
         self._failed = False
+        finalize_at_exit(self)
 
     @property
     def closed(self) -> bool:
@@ -44,15 +47,18 @@ class WritableFile:
     def flush(self) -> None:
         """Hands buffered data to the backend. It publishes nothing."""
         self._run(self._handle.flush)
+        self._show_appended()
 
     def sync(self) -> None:
         """Asks the backend to make the data durable. It publishes nothing."""
         self._run(self._handle.sync)
+        self._show_appended()
 
     def close(self) -> None:
         """Publishes the file."""
         if self._closed and not self._failed:
             return
+        self._changed_storage = True  # Even a failed close may have gone through.
         try:
             self._run(self._handle.close)
         finally:
@@ -69,7 +75,8 @@ class WritableFile:
             return
         with suppress(Error):  # What stays behind is an orphan for `gc`, and not the real failure.
             self._handle.cleanup()
-        runtime.forget(self._backend, self._handle.path)
+        if self._changed_storage:
+            runtime.forget(self._backend, self._handle.path)
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +105,10 @@ class WritableFile:
             outcome = "appended data may be lost" if self._in_place else "nothing was written"
             message = f"{self._url} was dropped without close(), so {outcome}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _show_appended(self) -> None:
+        if self._in_place:
+            runtime.forget(self._backend, self._handle.path)
 
     def _run(self, operation: Callable[[], None]) -> None:
         self._check_usable()

@@ -5,6 +5,7 @@ import os
 import stat as modes
 from contextlib import suppress
 
+from tensorquay.filesystems._cancellation import check_cancelled
 from tensorquay.filesystems._temporary import temporary_name
 from tensorquay.plugin_api._errors import (
     AlreadyExistsError,
@@ -77,13 +78,15 @@ class LocalWriter:
     def append(self, data: memoryview) -> None:
         assert self._fd is not None
         while data:
+            check_cancelled()
             count = os.write(self._fd, data[:_WRITE_BACK_BYTES])
             data = data[count:]
             self._position += count
             pending = self._position - self._written_back
             if pending >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
                 # On dirty pages this starts the write-back, leaving `fsync` little to wait for.
-                os.posix_fadvise(self._fd, self._written_back, pending, os.POSIX_FADV_DONTNEED)
+                with suppress(OSError):
+                    os.posix_fadvise(self._fd, self._written_back, pending, os.POSIX_FADV_DONTNEED)
                 self._written_back = self._position
 
     def tell(self) -> int:
@@ -97,6 +100,7 @@ class LocalWriter:
         self.sync()
         self._close_descriptor()
         if self._temporary is not None:
+            check_cancelled()  # The sync may have taken long, and this is the last chance.
             (_link if self._exclusive else os.replace)(self._temporary, self._target)
         sync_folder(os.path.dirname(self._target))
 

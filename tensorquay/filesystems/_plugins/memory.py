@@ -1,6 +1,5 @@
 """Files in this process's memory. As on an object store, a file's parents come with it."""
 
-import itertools
 import os
 import posixpath
 import threading
@@ -20,15 +19,14 @@ from tensorquay.plugin_api._tables import (
     WriteOptions,
 )
 
-_versions = itertools.count()
-
 
 class _File:
     """One version. An append shares `content` with it, but changes nothing below its size."""
 
     def __init__(self, content: bytearray) -> None:
         self.content = content
-        self.stat = FileStat(len(content), time.time_ns(), version=str(next(_versions)))
+        # Random, because a pickled file may meet another process's file at the same path.
+        self.stat = FileStat(len(content), time.time_ns(), version=os.urandom(8).hex())
 
     def readv(self, offset: int, buffers: Sequence[memoryview]) -> int:
         scatter = Scatter(buffers)

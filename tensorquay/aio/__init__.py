@@ -1,0 +1,11 @@
+"""`open`, `fs`, `load` and `save` for asyncio. The work runs in the loop's default executor."""
+
+import tensorquay as _tq
+from tensorquay.aio import fs
+from tensorquay.aio._files import open
+from tensorquay.aio._threads import mirror as _mirror
+
+__all__ = ["fs", "load", "open", "save"]
+
+load = _mirror(_tq.load)
+save = _mirror(_tq.save)

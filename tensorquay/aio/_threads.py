@@ -1,0 +1,56 @@
+"""Runs blocking calls off the event loop, and stops them when their task is cancelled."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+from tensorquay.filesystems._cancellation import cancellable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def mirror(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """`function` as a coroutine function, with its signature and its documentation."""
+
+    @wraps(function)
+    async def mirrored(*arguments: P.args, **options: P.kwargs) -> T:
+        return await in_thread(partial(function, *arguments, **options))
+
+    return mirrored
+
+
+async def in_thread(call: Callable[[], T], undo: Callable[[], object] | None = None) -> T:
+    """A cancellation propagates only once `call` has stopped and `undo` has run."""
+    loop = asyncio.get_running_loop()
+    stop, claim = threading.Event(), threading.Lock()
+
+    def work() -> Any:
+        if not claim.acquire(blocking=False):
+            return None
+        with cancellable(stop):
+            return call()
+
+    running = loop.run_in_executor(None, contextvars.copy_context().run, work)
+    try:
+        await asyncio.wait([running])  # Unlike a plain await, this leaves `running` uncancelled.
+    except asyncio.CancelledError:
+        stop.set()
+        if not claim.acquire(blocking=False):  # Otherwise it is only queued, and will do nothing.
+            await _outlast(running)
+        if undo is not None:
+            await _outlast(loop.run_in_executor(None, undo))
+        raise
+    result: T = running.result()
+    return result
+
+
+async def _outlast(future: asyncio.Future[Any]) -> None:
+    while not future.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([future])
+    future.exception()  # The cancellation stands for it; this keeps asyncio from logging it.

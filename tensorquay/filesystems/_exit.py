@@ -1,0 +1,33 @@
+"""Finalizes what is still open at exit, while the threads that it may need are running.
+
+Destructors run too late for that: by then the interpreter has frozen every other thread. The hook
+is registered on import, so it follows the `atexit` handlers that a program registers afterwards.
+"""
+
+import atexit
+import itertools
+import logging
+import weakref
+from typing import Protocol
+
+
+class _Finalizable(Protocol):
+    def __del__(self) -> None: ...
+
+
+_order = itertools.count()
+_alive: weakref.WeakValueDictionary[tuple[bool, int], _Finalizable] = weakref.WeakValueDictionary()
+
+
+def finalize_at_exit(resource: _Finalizable, *, last: bool = False) -> None:
+    """The newest goes first. The destructor must bear being called twice."""
+    _alive[not last, next(_order)] = resource
+
+
+@atexit.register
+def _finalize() -> None:
+    for _, resource in sorted(_alive.copy().items(), reverse=True):
+        try:
+            resource.__del__()
+        except Exception:
+            logging.getLogger("tensorquay").exception("cleaning up at exit failed")

@@ -1,0 +1,270 @@
+"""Our schemes and cache as an fsspec filesystem: `tensorquay://s3/bucket/key`.
+
+A path starts with its scheme, as a folder, because PyArrow refuses paths that look like URLs.
+"""
+
+import io
+import os
+import re
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK
+
+import tensorquay as tq
+
+__all__ = ["FileSystem"]
+
+_T = TypeVar("_T")
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_ABSENT = (tq.NotFoundError, tq.FailedPreconditionError)
+
+
+class FileSystem(AbstractFileSystem):  # type: ignore[misc]
+    """Keyword arguments are the `storage_options` of every call. Writes create parent folders."""
+
+    protocol = "tensorquay"
+    cachable = False  # It holds no connection; the backends behind it are shared already.
+
+    def __init__(self, **storage_options: Any) -> None:
+        super().__init__()
+        self._options: dict[str, Any] = {"storage_options": storage_options}
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(one) for one in path]
+        path = os.fspath(path).removeprefix(f"{cls.protocol}://").removeprefix("file://")
+        if match := _URL.fullmatch(path):
+            path = f"{match[1]}/{match[2]}"
+        return ("file" + path if path.startswith("/") else path).rstrip("/")
+
+    def info(self, path: str, **ignored: Any) -> dict[str, Any]:
+        return _describe(self._strip_protocol(path), tq.fs.stat(self._url(path), **self._options))
+
+    def ls(self, path: str, detail: bool = True, **ignored: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        try:
+            children = tq.fs.scandir(self._url(path), **self._options)
+            found = [_describe(f"{path}/{name}", stat) for name, stat in children.items()]
+        except tq.FailedPreconditionError:
+            found = [self.info(path)]
+        return found if detail else [entry["name"] for entry in found]
+
+    # The inherited versions of the next four take an outage or a denial for "not there".
+
+    def exists(self, path: str, **ignored: Any) -> bool:
+        return tq.fs.exists(self._url(path), **self._options)
+
+    def isdir(self, path: str) -> bool:
+        return tq.fs.isdir(self._url(path), **self._options)
+
+    def isfile(self, path: str) -> bool:
+        try:
+            return bool(self.info(path)["type"] == "file")
+        except _ABSENT:
+            return False
+
+    def walk(self, path: str, *arguments: Any, **options: Any) -> Iterator[Any]:
+        if len(arguments) < 3:
+            options.setdefault("on_error", _raise_unless_absent)
+        yield from super().walk(path, *arguments, **options)
+
+    def modified(self, path: str) -> datetime:
+        if (mtime := self.info(path)["mtime"]) is None:
+            raise tq.UnimplementedError("has no modification time", url=self._url(path))
+        return datetime.fromtimestamp(mtime, UTC)
+
+    def mkdir(self, path: str, create_parents: bool = True, **ignored: Any) -> None:
+        def create() -> None:
+            tq.fs.mkdir(self._url(path), **self._options)
+
+        self._with_parents(path, create) if create_parents else create()
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        tq.fs.makedirs(self._url(path), **self._options) if exist_ok else self.mkdir(path)
+
+    def rmdir(self, path: str) -> None:
+        tq.fs.rmdir(self._url(path), **self._options)
+
+    def rm_file(self, path: str) -> None:
+        tq.fs.remove(self._url(path), **self._options)
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        if recursive and maxdepth is None:  # Unlike a walk, this follows no symbolic link.
+            tops = self.expand_path(path)
+            for top in tops:
+                if not any(top.startswith(f"{other}/") for other in tops):
+                    tq.fs.rmtree(self._url(top), **self._options)
+            return
+        for one in reversed(self.expand_path(path, recursive=recursive, maxdepth=maxdepth)):
+            self._rmdir_if_empty(one) if recursive and self.isdir(one) else self.rm_file(one)
+
+    def cp_file(self, path1: str, path2: str, **ignored: Any) -> None:
+        self._transfer(tq.fs.copy, path1, path2)
+
+    def mv(
+        self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None
+    ) -> None:
+        # Copying and then deleting would lose a file that is moved to another name for itself.
+        if path1 != path2:
+            sources = self.expand_path(path1, recursive=recursive, maxdepth=maxdepth)
+            mover = _Mover(**self._options["storage_options"])
+            mover.copy(path1, path2, recursive=recursive, maxdepth=maxdepth, on_error="raise")
+            for source in reversed(sources if recursive else []):
+                self._rmdir_if_empty(source)
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **ignored: Any
+    ) -> bytes:
+        with tq.open_random_access(self._url(path), **self._options) as file:
+            span = range(file.size)[start:end]
+            return file.read(span.start, len(span))
+
+    def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **ignored: Any) -> None:
+        with self.open(path, "xb" if mode == "create" else "wb") as file:
+            file.write(value)
+
+    def get_file(
+        self, rpath: str, lpath: Any = None, callback: Any = DEFAULT_CALLBACK, **options: Any
+    ) -> None:
+        if isinstance(lpath, str | os.PathLike) and options.get("outfile") is None:
+            _report(callback, self._transfer(tq.fs.copy, rpath, os.path.abspath(lpath)))
+        else:
+            super().get_file(rpath, lpath, callback=callback, **options)
+
+    def put_file(
+        self,
+        lpath: str,
+        rpath: str,
+        callback: Any = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        **ignored: Any,
+    ) -> None:
+        if mode == "create" and not os.path.isdir(lpath):
+            with open(lpath, "rb") as source, self.open(rpath, "xb") as target:
+                shutil.copyfileobj(source, target)
+                _report(callback, source.tell())
+        else:
+            _report(callback, self._transfer(tq.fs.copy, os.path.abspath(lpath), rpath))
+
+    def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **ignored: Any) -> Any:
+        def start() -> Any:
+            return tq.open(self._url(path), mode, **self._options)
+
+        if "r" not in mode:
+            return _Output(self._with_parents(path, start), autocommit)
+        file = start()
+        file.size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        return file
+
+    def _url(self, path: str) -> str:
+        scheme, _, rest = self._strip_protocol(path).partition("/")
+        return f"/{rest}" if scheme == "file" else f"{scheme}://{rest}"
+
+    def _transfer(self, operation: Callable[..., None], source: str, target: str) -> int:
+        found = self.info(source)
+        if found["type"] == "directory":
+            self.makedirs(target, exist_ok=True)
+        else:
+            urls = self._url(source), self._url(target)
+            self._with_parents(target, lambda: operation(*urls, **self._options))
+        return int(found["size"])
+
+    def _with_parents(self, path: str, create: Callable[[], _T]) -> _T:
+        with suppress(tq.NotFoundError):
+            return create()
+        self.makedirs(self._parent(path), exist_ok=True)
+        return create()
+
+    def _rmdir_if_empty(self, path: str) -> None:
+        with suppress(*_ABSENT):
+            self.rmdir(path)
+
+
+class _Mover(FileSystem):
+    """Borrows from `copy` the rules that pair sources with targets."""
+
+    def cp_file(self, path1: str, path2: str, **ignored: Any) -> None:
+        self._transfer(tq.fs.rename, path1, path2)
+
+
+class _Output(io.BufferedIOBase):
+    """fsspec and its users call `close` as an exception passes through. That discards the file."""
+
+    def __init__(self, file: Any, autocommit: bool) -> None:
+        self.mode = file.mode
+        self._file = file
+        self._autocommit = autocommit
+        self._handled_on_opening = sys.exception()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if self.closed:
+            raise tq.InvalidArgumentError("the file is closed", url=self._file.name)
+        return int(self._file.write(data))
+
+    def tell(self) -> int:
+        return int(self._file.tell())
+
+    def flush(self) -> None:
+        if self.mode == "ab" and not self._file.closed:
+            self._file.flush()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        super().close()
+        if (passing := sys.exception()) not in (None, self._handled_on_opening):
+            self.discard()
+            if self.mode != "ab":
+                reason = f"it was closed while a {type(passing).__name__} was being handled"
+                message = f"{self._file.name} was not written: {reason}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        elif self._autocommit:
+            self.commit()
+
+    def commit(self) -> None:
+        self._file.close()
+
+    def discard(self) -> None:
+        self._file.abort()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is not None:
+            self.discard()
+            super().close()
+        self.close()
+
+    def __del__(self) -> None:
+        """Not the inherited `close`: the file inside warns, and publishes nothing."""
+
+
+def _describe(name: str, stat: tq.FileStat) -> dict[str, Any]:
+    return {
+        "name": name,
+        "size": stat.size,
+        "type": "directory" if stat.is_directory else "file",
+        "mtime": None if stat.mtime_ns is None else stat.mtime_ns / 1e9,
+        "version": stat.version,
+    }
+
+
+def _report(callback: Any, size: int) -> None:
+    callback.set_size(size)
+    callback.relative_update(size)
+
+
+def _raise_unless_absent(error: Exception) -> None:
+    if not isinstance(error, _ABSENT):
+        raise error
