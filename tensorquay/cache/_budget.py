@@ -1,0 +1,78 @@
+"""The one limit on memory that is held by reads in flight."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Budget:
+    """Admits reservations in order of arrival, while their sum is within `limit`.
+
+    Two rules keep it from deadlocking: a thread that holds a reservation never waits for
+    another, and a request of any size is admitted when nothing is held.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._held: dict[object, tuple[int, int]] = {}  # Ticket -> thread and bytes.
+        self._waiting: deque[object] = deque()
+        self.used = 0
+
+    def resize(self, limit: int) -> None:
+        with self._changed:
+            self.limit = limit
+            self._changed.notify_all()
+
+    @contextmanager
+    def reserve(self, nbytes: int) -> Iterator[None]:
+        ticket, thread = object(), threading.get_ident()
+        try:
+            with self._changed:
+                if not self._admits(nbytes, self.limit) and not self._is_holding(thread):
+                    self._waiting.append(ticket)
+                    self._changed.wait_for(lambda: self._admits(nbytes, self.limit, ticket))
+                    self._leave_queue(ticket)
+                self._hold(ticket, nbytes)
+            yield
+        finally:
+            self._release(ticket)
+
+    @contextmanager
+    def reserve_spare(self, nbytes: int, timeout: float) -> Iterator[bool]:
+        """Gives whether it got the bytes. It yields to `reserve`, and leaves it half the limit."""
+        ticket = object()
+        try:
+            with self._changed:
+                got = self._changed.wait_for(lambda: self._admits(nbytes, self.limit // 2), timeout)
+                if got:
+                    self._hold(ticket, nbytes)
+            yield got
+        finally:
+            self._release(ticket)
+
+    def _admits(self, nbytes: int, limit: int, ticket: object = None) -> bool:
+        if self._waiting and self._waiting[0] is not ticket:
+            return False
+        return not self.used or self.used + nbytes <= limit
+
+    def _is_holding(self, thread: int) -> bool:
+        return any(holder == thread for holder, _ in self._held.values())
+
+    def _hold(self, ticket: object, nbytes: int) -> None:
+        self._held[ticket] = (threading.get_ident(), nbytes)
+        self.used += nbytes
+
+    def _leave_queue(self, ticket: object) -> None:
+        if ticket in self._waiting:
+            self._waiting.remove(ticket)
+        self._changed.notify_all()
+
+    def _release(self, ticket: object) -> None:
+        with self._changed:
+            self.used -= self._held.pop(ticket, (0, 0))[1]
+            self._leave_queue(ticket)

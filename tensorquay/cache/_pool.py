@@ -1,0 +1,262 @@
+"""The blocks in RAM, and the policy that decides which of them stay.
+
+Invariants, all under `lock`, which is never held during I/O:
+
+- `blocks` has every block that a new read may use. One that is removed while FETCHING still
+  serves the threads that already wait for it, and is not kept.
+- A FETCHING block has a running thread that will land it. Nobody waits for a CREATED block.
+- A block that costs memory is in one segment, and the segments' costs sum to at most `capacity`:
+  `ahead` has readahead that nobody has read yet, `probation` what has been read once, and
+  `protected` what has been read again. Eviction takes from probation, so a scan, which reads
+  nothing twice, displaces only its own kind.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from tensorquay.cache._blocks import Account, Block, FetchState, FileKey, Flight, Segment
+
+CREATED, FETCHING, FINISHED, ERROR = FetchState
+
+_PROTECTED_SHARE = 0.75
+_LEAST_COST = 1024  # About what the records of a block take, so that tiny files are bounded too.
+_PRUNE_INTERVAL = 1.0
+
+
+class BlockPool:
+    def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.capacity = capacity
+        self.clock = clock
+        self.blocks: dict[tuple[FileKey, int], Block] = {}
+        self._loaded = 0  # Bytes ever fetched: the clock by which unread readahead ages.
+        self._pruned_at = clock()
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        """Keeps the finished blocks. A thread that is gone may have been changing the segments."""
+        self.lock = threading.Lock()
+        self._by_name: dict[Hashable, set[Block]] = {}
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._ahead, self._probation, self._protected = Segment(), Segment(), Segment()
+        kept = [block for block in self.blocks.values() if block.state is FINISHED]
+        self.blocks = {}
+        for block in kept:
+            block.segment = None
+            self._add(block)
+            self._place(block, self._probation)
+        self._trim()
+
+    def resize(self, capacity: int) -> None:
+        with self.lock:
+            self.capacity = capacity
+            self._trim()
+
+    @property
+    def spare(self) -> int:
+        """Bytes that can be filled without evicting the working set."""
+        return self.capacity - self._protected.cost
+
+    def touch(self, block: Block, start: int, stop: int, revisit: bool) -> None:
+        """Records a read of part of a finished block. The caller holds the lock.
+
+        A scan makes many small reads of one block, which may overlap a little, so a block is
+        promoted only for bytes that are read again on a later visit, or again and again.
+        """
+        segment = block.segment
+        if segment is self._protected:
+            segment.blocks.move_to_end(block)
+            return
+        if segment is None:
+            return
+        repeated = start < block.read_to and stop > block.read_from
+        if start < block.read_from or not block.served:
+            block.read_from = start
+        if stop > block.read_to:
+            block.read_to = stop
+        block.served += stop - start
+        if repeated and (revisit or block.served > 2 * (block.read_to - block.read_from)):
+            self._place(block, self._protected)
+            self._trim()
+        elif segment is self._probation:
+            segment.blocks.move_to_end(block)
+        else:
+            self._place(block, self._probation)
+
+    def find(self, file: FileKey, indices: Iterable[int]) -> dict[int, Block]:
+        """Those of the blocks that are there, in any state, and not stale."""
+        with self.lock:
+            self._tidy()
+            return {index: block for index in indices if (block := self._fresh(file, index))}
+
+    def plan(self, file: FileKey, indices: Iterable[int], account: Account) -> list[Block]:
+        """Creates the missing blocks for an explicit prefetch, and keeps the others a while."""
+        planned = []
+        with self.lock:
+            for index in indices:
+                block = self._fresh(file, index)
+                if block is None or block.state is ERROR:
+                    planned.append(self._add(Block((file, index), account)))
+                elif block.segment is self._probation:
+                    self._place(block, self._probation)
+        return planned
+
+    def plan_ahead(self, file: FileKey, indices: range, account: Account) -> list[Block] | None:
+        """Creates the missing blocks as readahead, or gives None if there is too much already."""
+        with self.lock:
+            missing = [index for index in indices if self._fresh(file, index) is None]
+            if self._ahead.cost + len(missing) * file.block_size > self.spare // 2:
+                return None
+            planned = [self._add(Block((file, index), account)) for index in missing]
+            for block in planned:
+                block.planned_at = self._loaded
+                self._place(block, self._ahead)
+            self._trim()
+        return planned
+
+    def claim(self, flight: Flight, file: FileKey, run: range, account: Account) -> None:
+        """Gives `flight` the start of `run`, up to a block that is ready or being fetched."""
+        with self.lock:
+            for index in run:
+                block = self._fresh(file, index)
+                if block is None or block.state is ERROR:
+                    block = self._add(Block((file, index), account))
+                elif block.state is not CREATED:
+                    return
+                self._board(flight, block)
+
+    def claim_planned(self, flight: Flight, planned: Sequence[Block]) -> None:
+        """Gives `flight` the first run of the blocks that no reader has claimed meanwhile."""
+        with self.lock:
+            for block in planned:
+                if block.state is CREATED and self.blocks.get(block.key) is block:
+                    if flight.blocks and block.index != flight.blocks[-1].index + 1:
+                        return
+                    self._board(flight, block)
+
+    def land(self, flight: Flight, buffers: Sequence[memoryview] | None) -> None:
+        """Ends a flight with its data, or with None after a failure. A second call does nothing."""
+        now = self.clock()
+        with self.lock:
+            for position, block in enumerate(flight.blocks):
+                if block.flight is not flight:
+                    continue
+                if buffers is None:
+                    block.state = ERROR
+                else:
+                    block.data, block.fetched_at, block.state = buffers[position], now, FINISHED
+                    self._loaded += len(block.data)
+                block.flight = None
+                if self.blocks.get(block.key) is block:
+                    unread = block.state is FINISHED and block.segment is self._ahead
+                    self._place(block, self._ahead if unread else self._probation)
+            flight.blocks = []
+            self._trim()
+        flight.landed.set()
+
+    def abandon(self, planned: Iterable[Block]) -> None:
+        """Gives up blocks that will not be read. Safe in a finalizer: it never waits."""
+
+        def release() -> None:
+            for block in planned:
+                if block.state is CREATED:
+                    self._remove(block)
+                elif block.segment is self._ahead:
+                    self._place(block, self._probation)
+
+        self._defer(release)
+
+    def remove_file(self, name: Hashable) -> None:
+        """Removes every version of a file. Safe in a finalizer, and no later `find` sees them."""
+
+        def remove() -> None:
+            for block in list(self._by_name.get(name, ())):
+                self._remove(block)
+
+        self._defer(remove)
+
+    def remove_where(self, unwanted: Callable[[Block], object]) -> None:
+        with self.lock:
+            self._remove_where(unwanted)
+
+    def snapshot(self) -> list[Block]:
+        """Every block, after pruning the stale ones."""
+        with self.lock:
+            self._tidy(prune=True)
+            return list(self.blocks.values())
+
+    def is_stale(self, block: Block) -> bool:
+        limit = block.account.max_staleness
+        return bool(limit) and block.state is FINISHED and self.clock() - block.fetched_at > limit
+
+    def _defer(self, change: Callable[[], None]) -> None:
+        # The collector can run a finalizer in a thread that holds the lock.
+        self._deferred.append(change)
+        if not self.lock.locked():
+            with self.lock:
+                self._tidy()
+
+    def _tidy(self, *, prune: bool = False) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
+        if prune or self.clock() - self._pruned_at >= _PRUNE_INTERVAL:
+            self._pruned_at = self.clock()
+            self._remove_where(self.is_stale)
+
+    def _fresh(self, file: FileKey, index: int) -> Block | None:
+        block = self.blocks.get((file, index))
+        if block is not None and self.is_stale(block):
+            self._remove(block)
+            return None
+        return block
+
+    def _board(self, flight: Flight, block: Block) -> None:
+        flight.blocks.append(block)
+        block.flight, block.state = flight, FETCHING
+
+    def _add(self, block: Block) -> Block:
+        if (old := self.blocks.get(block.key)) is not None:
+            self._remove(old)
+        self._by_name.setdefault(block.key[0].name, set()).add(block)
+        self.blocks[block.key] = block
+        return block
+
+    def _remove_where(self, unwanted: Callable[[Block], object]) -> None:
+        for block in list(filter(unwanted, self.blocks.values())):
+            self._remove(block)
+
+    def _remove(self, block: Block) -> None:
+        self._place(block, None)
+        if self.blocks.get(block.key) is block:
+            del self.blocks[block.key]
+            name = block.key[0].name
+            self._by_name[name].discard(block)
+            if not self._by_name[name]:
+                del self._by_name[name]
+
+    def _place(self, block: Block, segment: Segment | None) -> None:
+        """Makes `block` the most recent of `segment`.
+
+        Nothing is called between a change of membership and its sum, so Ctrl-C cannot part them.
+        """
+        length = 0 if block.state is ERROR else block.length
+        cost = max(length, min(_LEAST_COST, block.key[0].block_size))
+        if block.segment is not None:
+            del block.segment.blocks[block]
+            block.segment.cost -= block.cost
+        block.segment, block.cost = segment, cost
+        if segment is not None:
+            segment.blocks[block] = None
+            segment.cost += cost
+
+    def _trim(self) -> None:
+        ahead, probation, protected = self._ahead, self._probation, self._protected
+        while protected.cost > self.capacity * _PROTECTED_SHARE:
+            self._place(protected.oldest, probation)
+        while ahead.cost and self._loaded - ahead.oldest.planned_at > 2 * self.capacity:
+            self._place(ahead.oldest, probation)  # Its reader has gone elsewhere.
+        while ahead.cost + probation.cost + protected.cost > self.capacity:
+            victim = (probation if probation.cost else ahead if ahead.cost else protected).oldest
+            victim.account.evictions += victim.state is FINISHED
+            self._remove(victim)

@@ -1,0 +1,63 @@
+"""Runs fetches that nobody waits for, without getting in the way of those that somebody does."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from tensorquay.cache._budget import Budget
+
+Submit: TypeAlias = Callable[[Callable[[], None]], object]
+
+_BUDGET_PATIENCE = 0.5
+
+
+class Prefetch(NamedTuple):
+    nbytes: int
+    run: Callable[[], None]
+
+
+class Prefetcher:
+    """Uses at most half of the workers and half of the budget, and one worker for one fetch."""
+
+    def __init__(self, submit: Submit, budget: Budget, workers: int) -> None:
+        self.workers = workers
+        self._submit = submit
+        self._budget = budget
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._readahead: deque[Prefetch] = deque()
+        self._explicit: deque[Prefetch] = deque()
+        self._lanes = 0
+
+    def add(self, prefetch: Prefetch, *, explicit: bool) -> None:
+        with self._lock:
+            (self._explicit if explicit else self._readahead).append(prefetch)
+            if self._lanes >= self._most_lanes:
+                return
+            self._lanes += 1
+        self._submit(self._run_one)
+
+    @property
+    def _most_lanes(self) -> int:
+        return max(1, self.workers // 2)
+
+    def _run_one(self) -> None:
+        with self._lock:
+            queue = self._readahead or self._explicit
+            prefetch = queue.popleft() if queue else None
+        try:
+            if prefetch is not None:
+                with self._budget.reserve_spare(prefetch.nbytes, _BUDGET_PATIENCE) as reserved:
+                    if reserved:
+                        prefetch.run()
+                    else:
+                        queue.appendleft(prefetch)
+        finally:
+            with self._lock:
+                again = (self._readahead or self._explicit) and self._lanes <= self._most_lanes
+                self._lanes -= not again
+            if again:
+                self._submit(self._run_one)

@@ -1,0 +1,296 @@
+"""Reads one version of one file through the pool, the disk tier and readahead.
+
+A thread reserves memory, then claims blocks, then locks them on disk, and waits for another's
+fetch only when it has no fetch of its own to make. Whoever is waited for is therefore running.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tensorquay.cache._blocks import Account, Block, Fetch, FileKey, Flight, adjacent_runs
+from tensorquay.cache._budget import Budget
+from tensorquay.cache._destination import Destination
+from tensorquay.cache._pool import CREATED, ERROR, FETCHING, FINISHED, BlockPool
+from tensorquay.cache._prefetcher import Prefetch, Prefetcher
+from tensorquay.cache._readahead import Crowd, Readahead
+from tensorquay.plugin_api._errors import CancelledError
+
+if TYPE_CHECKING:
+    from tensorquay.cache._disk import DiskFile
+
+LONGEST_REQUEST = 16 << 20
+_LONGEST_PREFETCH = 8 << 20
+
+
+def _allocate(length: int) -> memoryview:
+    return memoryview(bytearray(length))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What a reader shares with others. Without a prefetcher nothing is fetched ahead."""
+
+    pool: BlockPool
+    budget: Budget
+    account: Account
+    crowd: Crowd
+    prefetcher: Prefetcher | None = None
+    max_readahead: int = 0
+    allocate: Callable[[int], memoryview] = _allocate
+
+
+class Reader:
+    """Thread-safe. Every range must lie inside the file."""
+
+    def __init__(
+        self, resources: Resources, key: FileKey, fetch: Fetch, disk: "DiskFile | None" = None
+    ) -> None:
+        self.key = key
+        self._resources = resources
+        self._pool = resources.pool
+        self._account = resources.account
+        self._block_size = key.block_size
+        self._fetch = fetch
+        self._disk = disk
+        self._last_index = -1
+        self._closed = False
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        shared = self._resources
+        self._planning = threading.Lock()
+        self._readahead = Readahead(
+            self.key.size, self._block_size, shared.max_readahead, shared.crowd
+        )
+        self._planned: deque[tuple[int, int]] = deque(maxlen=1024)
+
+    def read(self, offset: int, n: int) -> bytes:
+        index, start = divmod(offset, self._block_size)
+        stop, pool, account = start + n, self._pool, self._account
+        block = pool.blocks.get((self.key, index))
+        # The first read of a block takes the long way, because that is what drives readahead.
+        if (
+            block is not None
+            and block.served
+            and stop <= self._block_size
+            and not (account.max_staleness and pool.is_stale(block))
+        ):
+            with pool.lock:
+                account.hits += 1
+                pool.touch(block, start, stop, index != self._last_index)
+            self._last_index = index
+            return block.data[start:stop].tobytes()
+        pieces: dict[int, memoryview] = {}
+
+        def keep(at: int, data: memoryview) -> None:
+            pieces[at] = data[max(0, offset - at) : offset + n - at]
+
+        self.visit(offset, offset + n, keep)
+        return b"".join(pieces[at] for at in sorted(pieces))
+
+    def readv(
+        self,
+        offset: int,
+        buffers: Sequence[memoryview],
+        *,
+        bulk: bool = False,
+        readahead: bool = True,
+    ) -> None:
+        target = Destination(offset, buffers)
+        if bulk:
+            self._read_bulk(target)
+        else:
+            self.visit(target.start, target.stop, target.write, readahead=readahead)
+
+    def visit(
+        self,
+        offset: int,
+        end: int,
+        deliver: Callable[[int, memoryview], object],
+        *,
+        readahead: bool = True,
+        promote: bool = True,
+    ) -> None:
+        """Calls `deliver` with the offset and data of each block of a range, in any order."""
+        indices = self._indices(offset, end)
+        found = self._pool.find(self.key, indices)
+        if readahead and indices and self._resources.max_readahead:
+            self._read_ahead(offset, end, next((i for i in indices if i not in found), None))
+        pending = dict.fromkeys(indices)
+
+        def serve(block: Block, *, hit: bool) -> None:
+            at = block.index * self._block_size
+            start, stop = max(0, offset - at), min(len(block.data), end - at)
+            with self._pool.lock:
+                self._account.hits += hit
+                if promote or not block.served:
+                    self._pool.touch(block, start, stop, block.index != self._last_index)
+            self._last_index = block.index
+            del pending[block.index]
+            deliver(at, block.data)
+
+        while pending:
+            for block in [block for block in found.values() if block.state is FINISHED]:
+                serve(found.pop(block.index), hit=True)
+            missing = (i for i in pending if i not in found or found[i].state in (CREATED, ERROR))
+            if run := next(adjacent_runs(missing, self._longest_run(LONGEST_REQUEST)), None):
+                self._demand(run, partial(serve, hit=False))
+                found = {index: block for index, block in found.items() if index not in run}
+                found |= self._pool.find(self.key, (index for index in run if index in pending))
+            elif pending:
+                self._wait_for(found[next(iter(pending))])
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Plans as much as fits beside the working set. With a disk tier the rest goes there."""
+        wanted = dict.fromkeys(i for offset, n in ranges for i in self._indices(offset, offset + n))
+        indices, room = list(wanted), self._pool.spare // self._block_size
+        planned = self._pool.plan(self.key, sorted(indices[:room]), self._account)
+        self._schedule(planned, explicit=True)
+        if self._disk is not None and (prefetcher := self._resources.prefetcher):
+            beyond = sorted(indices[room : self._disk.max_bytes // self._block_size])
+            for run in adjacent_runs(beyond, self._longest_run(_LONGEST_PREFETCH)):
+                job = Prefetch(len(run) * self._block_size, partial(self._prefetch_to_disk, run))
+                prefetcher.add(job, explicit=True)
+
+    def discard(self, offset: int, n: int) -> None:
+        indices = self._indices(offset, offset + n)
+        if self._disk is not None:
+            self._disk.discard(indices)
+        self._pool.remove_where(lambda block: block.key[0] == self.key and block.index in indices)
+
+    def close(self) -> None:
+        """Cancels what is only planned. Safe in a finalizer."""
+        self._closed = True
+        pool, runs = self._pool, list(self._planned)
+        keys = ((self.key, index) for run in runs for index in range(*run))
+        pool.abandon(block for key in keys if (block := pool.blocks.get(key)))
+
+    def remove_blocks(self) -> None:
+        """Drops the file from RAM. Safe in a finalizer."""
+        self._pool.remove_file(self.key.name)
+
+    def _indices(self, offset: int, end: int) -> range:
+        size = self._block_size
+        return range(offset // size, (end - 1) // size + 1) if end > offset else range(0)
+
+    def _length(self, index: int) -> int:
+        return min(self._block_size, self.key.size - index * self._block_size)
+
+    def _longest_run(self, most_bytes: int) -> int:
+        return max(1, min(most_bytes, self._resources.budget.limit // 2) // self._block_size)
+
+    def _demand(self, run: range, serve: Callable[[Block], None]) -> None:
+        """Fetches and serves the start of `run`: nothing, if another thread got there first."""
+        with self._resources.budget.reserve(sum(map(self._length, run))):
+            flight = Flight(self, speculative=False)
+            claim = partial(self._pool.claim, flight, self.key, run, self._account)
+            for block in self._fly(flight, claim):
+                serve(block)
+
+    def _fly(self, flight: Flight, claim: Callable[[], None]) -> list[Block]:
+        """Claims blocks and fetches them. However it ends, those who wait for them are woken."""
+        try:
+            claim()
+            blocks = flight.blocks
+            if not flight.speculative:
+                with self._pool.lock:
+                    self._account.misses += len(blocks)
+            buffers = [self._resources.allocate(block.length) for block in blocks]
+            if blocks and self._disk is not None:
+                self._disk.fill(dict(enumerate(buffers, blocks[0].index)), self._fetch)
+            elif blocks:
+                self._fetch(blocks[0].index * self._block_size, buffers)
+            self._pool.land(flight, buffers)
+        except BaseException as error:
+            flight.error = error
+            self._pool.land(flight, None)
+            raise
+        return blocks
+
+    def _wait_for(self, block: Block) -> None:
+        """Raises the error of the block's fetch only where a fetch of our own would meet it too."""
+        flight = block.flight
+        if flight is None:
+            return
+        flight.landed.wait()
+        error = flight.error
+        if block.state is not ERROR or flight.speculative or isinstance(error, CancelledError):
+            return
+        outage = isinstance(error, ConnectionError | TimeoutError)
+        if isinstance(error, Exception) and (outage or flight.owner is self):
+            raise error
+
+    def _read_bulk(self, target: Destination) -> None:
+        size, indices = self._block_size, self._indices(target.start, target.stop)
+        found = self._pool.find(self.key, indices)
+        present = {i for i, block in found.items() if block.state in (CREATED, FETCHING, FINISHED)}
+        del found
+        longest = len(indices) if self._disk is None else self._longest_run(LONGEST_REQUEST)
+        for run in adjacent_runs((index for index in indices if index not in present), longest):
+            with self._pool.lock:
+                self._account.misses += len(run)
+            if self._disk is None:
+                start = max(run.start * size, target.start)
+                self._fetch(start, target.views(start, run.stop * size))
+            else:
+                self._read_bulk_from_disk(self._disk, run, target)
+        for run in adjacent_runs(sorted(present), len(indices)):
+            start, stop = max(run.start * size, target.start), min(run.stop * size, target.stop)
+            self.visit(start, stop, target.write, readahead=False, promote=False)
+
+    def _read_bulk_from_disk(self, disk: "DiskFile", run: range, target: Destination) -> None:
+        size, rest = self._block_size, []
+        for index in run:
+            views = target.views(index * size, (index + 1) * size)
+            whole = len(views) == 1 and len(views[0]) == self._length(index)
+            if not (whole and disk.read(index, views[0])):
+                rest.append(index)
+        # What is stored comes from memory of our own, because the caller's could change under us.
+        with self._resources.budget.reserve(sum(map(self._length, rest))):
+            scratch = {index: _allocate(self._length(index)) for index in rest}
+            disk.fill(scratch, self._fetch)
+            while scratch:
+                index, data = scratch.popitem()
+                target.write(index * size, data)
+
+    def _read_ahead(self, offset: int, end: int, absent: int | None) -> None:
+        pool, batches = self._pool, []
+        with self._planning:
+            stream, runs = self._readahead.advance(offset, end, absent=absent, room=pool.spare // 2)
+            for run in runs:
+                planned = pool.plan_ahead(self.key, run, self._account)
+                if planned is None:
+                    break
+                stream.frontier = run.stop
+                self._planned.append((run.start, run.stop))
+                batches.append(planned)
+        for planned in batches:
+            self._schedule(planned, explicit=False)
+
+    def _schedule(self, planned: list[Block], *, explicit: bool) -> None:
+        prefetcher = self._resources.prefetcher
+        assert prefetcher is not None
+        by_index = {block.index: block for block in planned}
+        for run in adjacent_runs(by_index, self._longest_run(_LONGEST_PREFETCH)):
+            job = partial(self._prefetch_to_pool, [by_index[index] for index in run])
+            prefetcher.add(Prefetch(sum(map(self._length, run)), job), explicit=explicit)
+
+    def _prefetch_to_pool(self, planned: list[Block]) -> None:
+        # A failure leaves ERROR blocks, and whoever reads one fetches it again.
+        with suppress(Exception):
+            while not self._closed:
+                flight = Flight(self, speculative=True)
+                if not self._fly(flight, partial(self._pool.claim_planned, flight, planned)):
+                    return
+        self._pool.abandon(block for block in planned if block.state is CREATED)
+
+    def _prefetch_to_disk(self, run: range) -> None:
+        if self._disk is not None and not self._closed:
+            missing = [index for index in run if not self._disk.holds(index)]
+            with suppress(Exception):
+                self._disk.fill({i: _allocate(self._length(i)) for i in missing}, self._fetch)

@@ -1,0 +1,110 @@
+"""Records the reads that reach the cache, and reads such a record back.
+
+A trace is text with one event on each line, written whole so that processes can share a file:
+
+    OPERATION PROCESS HANDLE FILE SIZE OFFSET LENGTH
+
+FILE is a digest, so a trace holds no path and no secret.
+"""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tensorquay.plugin_api._errors import InvalidArgumentError
+
+HEADER = "# tensorquay read trace 1"
+OPERATIONS = ("read", "exact", "bulk", "prefetch", "close")
+"""`exact` is a read without readahead."""
+
+_LONGEST_LINE = 1000
+
+
+class Event(NamedTuple):
+    operation: str
+    process: int
+    handle: int
+    file: str
+    size: int
+    offset: int
+    length: int
+
+
+def file_digest(*names: object) -> str:
+    return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
+
+
+class TraceWriter:
+    """Thread-safe and unbuffered, so a process that is killed or forked loses and repeats nothing."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+        self._failed = False
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            start = os.read(self._descriptor, len(HEADER))
+            if not start:
+                os.write(self._descriptor, f"{HEADER}\n".encode())
+            elif start != HEADER.encode():
+                self._give_up("it holds something other than a trace")
+        except OSError as error:
+            self._give_up(error)
+
+    def __del__(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def write(self, operation: str, subject: str, offset: int, length: int) -> None:
+        """`subject` is the handle, the file and its size."""
+        if self._descriptor is not None and not self._failed:
+            line = f"{operation} {os.getpid()} {subject} {offset} {length}\n"
+            try:
+                os.write(self._descriptor, line.encode())
+            except OSError as error:
+                self._give_up(error)
+
+    def _give_up(self, problem: object) -> None:
+        self._failed = True
+        with suppress(Warning):
+            message = f"reads are not recorded in {self._path}: {problem}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def read_trace(path: str) -> Iterator[Event]:
+    with open(path, "rb") as file:
+        wide = file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+    with open(path, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
+        lines = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), start=1)
+        first = next((line.strip() for _, line in lines if line.strip()), "")
+        if first != HEADER:
+            newer = first.startswith(HEADER.rstrip("1"))
+            problem = "a trace of another version" if newer else "not a read trace"
+            raise InvalidArgumentError(
+                f"this is {problem}; record one by setting TENSORQUAY_CACHE_TRACE_FILE", url=path
+            )
+        for number, line in lines:
+            if not line.strip() or line.lstrip().startswith("#"):
+                continue
+            if event := _parse(line):
+                yield event
+            elif line.endswith("\n") or len(line) == _LONGEST_LINE:  # Else the copy was cut short.
+                raise InvalidArgumentError(
+                    f"line {number} is not an event; delete it or record the trace again", url=path
+                )
+
+
+def _parse(line: str) -> Event | None:
+    try:
+        operation, process, handle, file, size, offset, length = line.split()
+        event = Event(
+            operation, int(process), int(handle), file, int(size), int(offset), int(length)
+        )
+    except ValueError:
+        return None
+    inside = 0 <= event.offset <= event.offset + event.length <= event.size < 2**63
+    return event if inside and operation in OPERATIONS else None
