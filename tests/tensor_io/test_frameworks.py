@@ -1,0 +1,159 @@
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorquay as tq
+from tensorquay.tensor_io._dtypes import BY_SAFETENSORS_NAME
+from tests.support.requirements import need_module
+from tests.support.states import assert_same, random_array, torch_bytes
+
+ARRAYS = {dtype.name: random_array((2, 3), dtype) for dtype in BY_SAFETENSORS_NAME.values()}
+
+
+@pytest.fixture
+def torch():
+    return need_module("torch")
+
+
+@pytest.fixture
+def jax():
+    return need_module("jax")
+
+
+def test_torch_takes_and_gives_every_dtype(tmp_path, torch):
+    tq.save(tmp_path / "a", ARRAYS)
+    tensors = tq.load(tmp_path / "a", framework="torch")
+    for name, tensor in tensors.items():
+        assert (tensor.dtype, torch_bytes(tensor)) == (getattr(torch, name), ARRAYS[name].tobytes())
+    tq.save(tmp_path / "b", tensors)
+    assert_same(tq.load(tmp_path / "b"), tensors)
+    assert_same(tq.load(tmp_path / "b", framework="numpy"), ARRAYS)
+
+
+def test_jax_takes_and_gives_every_dtype_without_narrowing(tmp_path, jax):
+    tq.save(tmp_path / "a", ARRAYS)
+    tq.save(tmp_path / "b", tq.load(tmp_path / "a", framework="jax", device="cpu"))
+    loaded = tq.load(tmp_path / "b")
+    assert all(isinstance(array, jax.Array) for array in loaded.values())
+    assert_same({name: np.asarray(array) for name, array in loaded.items()}, ARRAYS)
+
+
+def test_a_model_its_optimizer_and_its_scheduler_come_back_exactly(tmp_path, torch):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)
+    )
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 5])
+    model(torch.randn(3, 4)).sum().backward()
+    optimizer.step()
+    scheduler.step()
+    state = {
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler.state_dict(),
+        "rng": torch.get_rng_state(),
+        "parameters": [model[0].bias, torch.nn.Parameter(torch.ones(1), requires_grad=False)],
+        "views": [torch.ones(3, 4, dtype=torch.bfloat16).tril().T, torch.tensor([1j]).conj()],
+        "numpy": np.arange(2),
+    }
+    tq.save(tmp_path, state)
+    loaded = tq.load(tmp_path)
+    assert_same(loaded, state)
+    assert loaded["model"]["2.weight"] is loaded["model"]["0.weight"]
+    assert loaded["parameters"][0].data_ptr() == loaded["model"]["0.bias"].data_ptr()
+    optimizer.load_state_dict(loaded["optimizer"])
+    torch.set_rng_state(loaded["rng"])
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_cpu_path_makes_no_extra_copy(tmp_path, monkeypatch, framework):
+    from tensorquay.tensor_io._frameworks import framework_for
+
+    need_module(framework)
+    bridge, allocated = framework_for(framework), []
+    allocate = bridge.allocate
+    monkeypatch.setattr(
+        bridge, "allocate", lambda *a: allocated.append(allocate(*a)) or allocated[-1]
+    )
+    tq.save(tmp_path, {"w": np.ones(1000, ml_dtypes.bfloat16)})
+    tensor = tq.load(tmp_path, framework=framework)["w"]
+    assert bridge.describe("w", tensor).tensor.read().ctypes.data == allocated[0].ctypes.data
+
+
+def test_into_fills_parameters_in_place(tmp_path, torch):
+    saved, fresh = (torch.nn.Linear(3, 2, dtype=torch.bfloat16) for _ in range(2))
+    tq.save(tmp_path, saved.state_dict())
+    tq.load(tmp_path, into=dict(fresh.named_parameters()))
+    assert_same(fresh.state_dict(), saved.state_dict())
+    with pytest.raises(tq.InvalidArgumentError, match="state_dict"):
+        tq.load(tmp_path, into=fresh)
+
+
+def test_tensors_that_have_no_plain_values_are_refused(tmp_path, torch, jax):
+    for tensor in (torch.eye(2).to_sparse(), torch.empty(2, device="meta"), jax.random.key(0)):
+        with pytest.raises(tq.InvalidArgumentError, match="cannot save 'a/0'"):
+            tq.save(tmp_path, {"a": [tensor]})
+    tq.save(tmp_path, {"a": np.ones(1, "float32")})
+    with pytest.raises(tq.InvalidArgumentError, match="in place"):
+        tq.load(tmp_path, into={"a": jax.numpy.ones(1)})
+
+
+@pytest.fixture(params=["simulated", "cuda"])
+def device(request, torch, monkeypatch):
+    """A real GPU, or the CPU made to take the path that devices take."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+        return "cuda"
+    monkeypatch.setattr("tensorquay.tensor_io._frameworks.torch._is_on_host", lambda device: False)
+    return "cpu"
+
+
+def test_device_tensors_move_in_bounded_pieces_both_ways(tmp_path, torch, device, monkeypatch):
+    from tensorquay.tensor_io._frameworks import torch as bridge
+
+    sizes, as_array, as_tensor = [], bridge._as_array, bridge._as_tensor
+    monkeypatch.setattr(bridge, "_as_array", lambda t: sizes.append(t.nbytes) or as_array(t))
+    monkeypatch.setattr(bridge, "_as_tensor", lambda a: sizes.append(a.nbytes) or as_tensor(a))
+    state = {
+        "w": torch.randn(3000, 4000).bfloat16().T,
+        "s": torch.tensor(2.5),
+        "i": torch.arange(3),
+    }
+    tq.save(tmp_path, {name: tensor.to(device) for name, tensor in state.items()})
+    loaded = tq.load(tmp_path, device=device)
+    into = {name: torch.zeros_like(tensor) for name, tensor in loaded.items()}
+    tq.load(tmp_path, into=into)
+    for result in (loaded, into):
+        assert {tensor.device.type for tensor in result.values()} == {device}
+        assert_same({name: tensor.cpu() for name, tensor in result.items()}, state)
+    assert 4 << 20 < max(sizes) <= 8 << 20
+    assert_same(tq.load(tmp_path, device=device, dtype="float32")["w"].cpu(), state["w"].float())
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_an_unknown_device_is_a_typed_error(tmp_path, framework):
+    need_module(framework)
+    tq.save(tmp_path, {"a": np.ones(1)})
+    with pytest.raises(tq.InvalidArgumentError, match="abacus"):
+        tq.load(tmp_path, framework=framework, device="abacus")
+
+
+def test_no_framework_is_imported_unless_used_and_a_missing_one_is_explained(tmp_path):
+    program = """
+import sys, numpy as np, tensorquay as tq
+tq.save(sys.argv[1], {"a": [np.ones(1)]})
+tq.load(sys.argv[1])
+assert not {"torch", "jax"} & set(sys.modules)
+sys.modules["torch"] = None
+try:
+    tq.load(sys.argv[1], framework="torch")
+except tq.FailedPreconditionError as error:
+    print(error)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
+    assert "tensorquay[torch]" in output

@@ -1,0 +1,53 @@
+"""What loads cost, counted at the server."""
+
+import numpy as np
+import pytest
+
+import tensorquay as tq
+from tests.support.states import assert_same, random_array
+
+
+@pytest.fixture(scope="module")
+def model():
+    sizes = {"embed": 9_000_000, "norm": 384, "dense": 3_000_000, "bias": 384}
+    return {name: random_array(size, "float32", size) for name, size in sizes.items()}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "folder"])
+def test_a_model_survives_s3(s3, model, name):
+    tq.save(f"{s3.url}/{name}", model, max_shard_size="20MB")
+    assert_same(tq.load(f"{s3.url}/{name}", verify=True), model)
+
+
+def test_one_small_tensor_costs_little_and_nothing_the_second_time(s3_relay, model):
+    tq.save(url := f"{s3_relay.url}/model.safetensors", model)
+    s3_relay.reset()
+    assert_same(tq.load(url, names="norm"), {"norm": model["norm"]})
+    assert len(s3_relay.requests) <= 4
+    assert s3_relay.body_bytes <= 3 << 20
+    s3_relay.reset()
+    assert_same(tq.load(url, names="norm"), {"norm": model["norm"]})
+    assert s3_relay.body_bytes == 0
+
+
+def test_a_full_load_fetches_each_byte_once_and_leaves_the_cache_alone(s3_relay, model):
+    tq.save(url := f"{s3_relay.url}/model.safetensors", model)
+    s3_relay.reset()
+    tq.load(url)
+    assert s3_relay.body_bytes <= tq.fs.stat(url).size
+    assert tq.stats().cached_bytes <= 1 << 20
+
+
+def test_requests_grow_with_bytes_and_not_with_tensors(s3_relay):
+    state = {f"t{n}": np.full(1000, n, "int32") for n in range(5000)}
+    tq.save(url := f"{s3_relay.url}/many.safetensors", state)
+    assert_same(tq.load(url), state)
+    assert len(s3_relay.requests) <= 15
+
+
+def test_a_file_replaced_under_a_checkpoint_aborts_instead_of_mixing(s3, model):
+    tq.save(url := f"{s3.url}/model.safetensors", model)
+    with tq.open_checkpoint(url) as checkpoint:
+        tq.save(url, {name: np.zeros_like(array) for name, array in model.items()})
+        with pytest.raises(tq.AbortedError):
+            checkpoint["dense"].read()
