@@ -10,10 +10,11 @@ from typing import Self
 
 from yarl import URL
 
-from tensorquay.filesystems._plugins.http_body import Spool, changed, decoded_chunks, encodings
+from tensorquay.filesystems._plugins.http_body import decoded_chunks, encodings
 from tensorquay.filesystems._plugins.http_client import Client, Reply, parse, seconds_of_date
+from tensorquay.filesystems._plugins.spool import Chunks, Spool
 from tensorquay.plugin_api._buffers import Scatter
-from tensorquay.plugin_api._errors import DataLossError, FailedPreconditionError
+from tensorquay.plugin_api._errors import AbortedError, DataLossError, FailedPreconditionError
 from tensorquay.plugin_api._tables import FileStat
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(\d{1,20}|\*)", re.IGNORECASE)
@@ -51,6 +52,10 @@ class Pin:
             if self.is_strong:
                 return True
         return not (self.modified and other.modified) or self.modified == other.modified
+
+
+def _changed() -> AbortedError:
+    return AbortedError("the file was replaced after it was opened; open it again")
 
 
 def _plain_etag(etag: str) -> str:
@@ -138,6 +143,7 @@ class HttpFile:
         self._shortcut = shortcut
         self._serves_ranges = serves_ranges
         self._spool: Spool | None = None
+        self._unread: Reply | None = None
         self._lock = threading.RLock()
 
     @classmethod
@@ -156,7 +162,7 @@ class HttpFile:
                 serves_ranges=reply.status == 206 or reply.headers.get("Accept-Ranges") == "bytes",
             )
             if size is None:
-                file._spool = Spool(reply, file._request_whole)
+                file._spool = file._start_spool(reply, None)
                 unless_kept.callback(file.close)
                 file.stat = _describe(reply, file._spool.measure())
                 unless_kept.pop_all()
@@ -171,12 +177,13 @@ class HttpFile:
                 reply.read_into(wanted)
         else:
             assert self._spool is not None
-            self._spool.read(offset, wanted, self.stat.size)
+            self._spool.read(offset, wanted)
         return wanted.received
 
     def close(self) -> None:
-        if self._spool is not None:
-            self._spool.close()
+        for part in (self._spool, self._unread):
+            if part is not None:
+                part.close()
 
     def _request_range(self, offset: int, length: int) -> Reply | None:
         """A reply whose body is exactly that range, or None if the spool has to serve it."""
@@ -190,7 +197,7 @@ class HttpFile:
             reply = self._request({"Range": f"bytes={offset}-{offset + length - 1}"})
             unless_kept.enter_context(reply)
             if _size(reply) not in (None, self.stat.size):
-                raise changed()
+                raise _changed()
             if not encodings(reply) and (reply.status == 206 or length == _size(reply)):
                 if reply.status == 206:
                     _check_range(reply, offset, length)
@@ -199,19 +206,24 @@ class HttpFile:
                 return reply
             with self._lock:
                 if self._spool is None:
-                    if reply.status == 206:  # A range of the compressed form is of no use.
-                        reply.close()
-                        reply = unless_kept.enter_context(self._request_whole())
-                    self._spool = Spool(reply, self._request_whole)
-                    unless_kept.pop_all()
+                    # A range of the compressed form is of no use.
+                    whole = reply if reply.status == 200 else None
+                    self._spool = self._start_spool(whole, self.stat.size)
+                    if whole is not None:
+                        unless_kept.pop_all()
             return None
 
-    def _request_whole(self) -> Reply:
-        reply = self._request({})
-        if reply.status != 200:
-            with reply:
-                raise reply.error()
-        return reply
+    def _start_spool(self, first: Reply | None, size: int | None) -> Spool:
+        self._unread = first
+
+        def download() -> Chunks:
+            reply, self._unread = self._unread or self._request({}), None
+            if reply.status != 200:
+                with reply:
+                    raise reply.error()
+            return decoded_chunks(reply, size)
+
+        return Spool(download, size)
 
     def _request(self, headers: Mapping[str, str]) -> Reply:
         headers = {**self._pin.conditions(), **headers}
@@ -228,7 +240,7 @@ class HttpFile:
             self._shortcut = reply.url if reply.redirected else None
             return reply
         with reply:
-            raise changed() if reply.status in (200, 206, 412, 416) else reply.error()
+            raise _changed() if reply.status in (200, 206, 412, 416) else reply.error()
 
 
 def _check_range(reply: Reply, offset: int, length: int) -> None:

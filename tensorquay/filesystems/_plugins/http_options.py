@@ -65,8 +65,11 @@ class HttpOptions:
             self.credentials["Authorization"] = basic_authorization(given["auth"])
         if cookies := given.get("cookies"):
             pairs = "; ".join(f"{name}={value}" for name, value in dict(cookies).items())
-            self.credentials |= _headers({"Cookie": pairs})
+            self.add_credentials({"Cookie": pairs})
         self._proxies: dict[tuple[str, str], str | None] = {}
+
+    def add_credentials(self, headers: Mapping[str, str]) -> None:
+        self.credentials = self.credentials | _headers(headers)
 
     def transport(self, scheme: str, authority: str) -> dict[str, Any]:
         """The proxy and TLS arguments of a request to one server."""
