@@ -1,0 +1,91 @@
+"""Checks a CRC-32 over reads that come in any order."""
+
+import bisect
+import threading
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from tensorquay.plugin_api._errors import DataLossError
+
+_POLYNOMIAL = 0xEDB88320
+_ONE = 1 << 31  # The bits of a CRC run from the lowest power of x downwards.
+
+
+def _multiply(first: int, second: int) -> int:
+    product = 0
+    for bit in range(32):
+        if first & (_ONE >> bit):
+            product ^= second
+        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
+    return product
+
+
+@cache
+def _shift(doublings: int) -> int:
+    """The factor by which 2**doublings further bytes multiply a CRC."""
+    return _multiply(_shift(doublings - 1), _shift(doublings - 1)) if doublings else _ONE >> 8
+
+
+class _Run(NamedTuple):
+    start: int
+    end: int
+    crc: int
+
+    def joined(self, following: "_Run") -> "_Run":
+        crc, length = self.crc, following.end - following.start
+        for bit in range(length.bit_length()):
+            if length >> bit & 1:
+                crc = _multiply(crc, _shift(bit))
+        return _Run(self.start, following.end, crc ^ following.crc)
+
+
+class CrcLedger:
+    """The CRCs of the parts that have been read. The read that completes them checks the whole."""
+
+    def __init__(self, size: int, crc: int) -> None:
+        self._whole = _Run(0, size, crc)
+        self._runs: list[_Run] = []
+        self._lock = threading.Lock()
+
+    @property
+    def is_verified(self) -> bool:
+        return self._runs == [self._whole]
+
+    def record(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        for buffer in buffers:
+            self._record(offset, buffer)
+            offset += len(buffer)
+        with self._lock:
+            if self._runs and self._runs[0][:2] == self._whole[:2] and not self.is_verified:
+                raise DataLossError("the member fails its CRC-32 checksum; the archive is damaged")
+
+    def _record(self, offset: int, buffer: memoryview) -> None:
+        while True:
+            with self._lock:
+                gap = self._first_gap(offset, offset + len(buffer))
+            if gap is None:
+                return
+            run = _Run(*gap, zlib.crc32(buffer[gap[0] - offset : gap[1] - offset]))
+            with self._lock:
+                if self._first_gap(*gap) == gap:  # No other thread has filled any of it since.
+                    self._insert(run)
+
+    def _first_gap(self, start: int, end: int) -> tuple[int, int] | None:
+        after = bisect.bisect(self._runs, start, key=lambda run: run.start)
+        if after:
+            start = max(start, self._runs[after - 1].end)
+        if after < len(self._runs):
+            end = min(end, self._runs[after].start)
+        return (start, end) if start < end else None
+
+    def _insert(self, run: _Run) -> None:
+        first = last = bisect.bisect(self._runs, run)
+        if first and self._runs[first - 1].end == run.start:
+            first -= 1
+            run = self._runs[first].joined(run)
+        if last < len(self._runs) and self._runs[last].start == run.end:
+            run = run.joined(self._runs[last])
+            last += 1
+        self._runs[first:last] = [run]
