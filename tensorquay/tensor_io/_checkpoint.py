@@ -1,6 +1,6 @@
 """An open checkpoint: a mapping of names to lazy handles."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from tensorquay.tensor_io._handle import TensorHandle
 from tensorquay.tensor_io._index import CheckpointIndex, FlatTree
 from tensorquay.tensor_io._materialize import Wishes, materialize
 from tensorquay.tensor_io._names import Names, choose_names, no_such_tensor
-from tensorquay.tensor_io._outgoing import batches
+from tensorquay.tensor_io._outgoing import OutgoingTensor, batches
 from tensorquay.tensor_io._planner import ReadPlan
 from tensorquay.tensor_io._progress import ProgressOption, reporting
 from tensorquay.tensor_io._source import Source
@@ -121,9 +121,21 @@ class Checkpoint(Mapping[str, TensorHandle]):
             for name in wanted:
                 yield name, tensors.pop(name)
 
+    def _outgoing(self, names: Iterable[str]) -> Iterator[OutgoingTensor]:
+        """Tensors to pass on in bounded memory: small ones read in batches, large ones lazy."""
+        most_bytes = runtime.settings.io.max_buffer_bytes // 8
+        for batch in batches(map(self.__getitem__, names), most_bytes):
+            small = {handle.name: "numpy" for handle in batch if handle.nbytes <= most_bytes}
+            arrays = materialize(self._source, self._index.entries, small, Wishes(), bulk=True)
+            for handle in batch:
+                tensor = handle._as_outgoing(handle.name)
+                tensor.source = arrays.pop(handle.name, tensor.source)
+                tensor.staging_bytes = max(tensor.staging_bytes, most_bytes)
+                yield tensor
+
     def _require_checksums(self) -> None:
         for name, entry in self._index.entries.items():
-            if any(p.nbytes and not (p.checksum or p.decode) for p in entry.pieces):
+            if not entry.is_checksummed:
                 raise FailedPreconditionError(
                     f"it has no checksum for tensor {name!r}, so it cannot be verified; "
                     "`tensorquay convert` writes a copy that has them",

@@ -83,4 +83,7 @@ class TensorHandle:
     def _as_outgoing(self, name: str) -> OutgoingTensor:
         entry = self._entry
         source = partial(self._read_slice, bulk=True)
-        return OutgoingTensor(name, entry.dtype, entry.shape, source, entry.packing)
+        tensor = OutgoingTensor(name, entry.dtype, entry.shape, source, entry.packing)
+        if any(piece.decode for piece in entry.pieces):  # Each box would decode all of it anew.
+            tensor.staging_bytes = tensor.nbytes
+        return tensor

@@ -70,6 +70,10 @@ class Entry:
             return sum(piece.nbytes for piece in self.pieces)
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_checksummed(self) -> bool:
+        return all(piece.checksum or piece.decode or not piece.nbytes for piece in self.pieces)
+
 
 @dataclass(frozen=True, slots=True)
 class TensorRef:

@@ -22,6 +22,15 @@ def no_such_tensor(wanted: object, available: Collection[str], url: object) -> N
     return NoSuchTensorError(f"no tensor matches {wanted!r}; {hint}", url=str(url))
 
 
+def filter_names(
+    available: Collection[str], include: Collection[str], exclude: Collection[str], url: object
+) -> list[str]:
+    """In stored order. With nothing to include, all are."""
+    wanted = set(choose_names(available, include or None, url))
+    unwanted = set(choose_names(available, exclude, url))
+    return [name for name in available if name in wanted and name not in unwanted]
+
+
 def choose_names(available: Collection[str], names: Names, url: object) -> list[str]:
     """In the order asked for. An exact name wins over reading it as a pattern."""
     if names is None:

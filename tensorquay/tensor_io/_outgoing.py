@@ -38,6 +38,8 @@ class OutgoingTensor:
     source: Array | Callable[[tuple[slice, ...]], Array]
     """The values, or a function that brings a box of them (slices of leading axes) to the host."""
     packing: Packing | None = None
+    staging_bytes: int = STAGING_BYTES
+    """How much to ask of `source` at a time."""
 
     @property
     def nbytes(self) -> int:
@@ -50,7 +52,7 @@ class OutgoingTensor:
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes in C order, staged in bounded pieces. Can be iterated more than once."""
-        for box in boxes(self.shape, self.dtype.itemsize, STAGING_BYTES):
+        for box in boxes(self.shape, self.dtype.itemsize, self.staging_bytes):
             yield raw_bytes(self.read(box))
 
 

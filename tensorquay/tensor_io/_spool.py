@@ -13,7 +13,7 @@ from tensorquay.plugin_api._error_mapping import as_error
 from tensorquay.plugin_api._errors import DataLossError
 from tensorquay.tensor_io._index import Array
 from tensorquay.tensor_io._layout import c_strides
-from tensorquay.tensor_io._outgoing import OutgoingTensor, raw_bytes
+from tensorquay.tensor_io._outgoing import STAGING_BYTES, OutgoingTensor, raw_bytes
 
 
 @contextmanager
@@ -45,7 +45,7 @@ class Spool:
                     count = os.pwrite(self._file.fileno(), chunk, self.nbytes)
                 chunk, self.nbytes = chunk[count:], self.nbytes + count
         read = partial(self._read, start, tensor.dtype, tensor.shape)
-        self.tensors.append(replace(tensor, source=read))
+        self.tensors.append(replace(tensor, source=read, staging_bytes=STAGING_BYTES))
 
     def close(self) -> None:
         self._file.close()

@@ -70,7 +70,8 @@ class CheckpointWriter:
         try:
             self._spool_up(described.tensor)
         except BaseException:
-            self._fail()
+            self.abort()
+            self._failed = True
             raise
         self._refs[name] = TensorRef(name, described.kind)
 
@@ -80,15 +81,7 @@ class CheckpointWriter:
             return
         self._check_usable()
         kinds = {ref.kind for ref in self._refs.values()}
-        try:
-            annotations = annotations_for(FlatTree(*kinds) if len(kinds) < 2 else self._refs, {})
-            if self._folder is None:
-                self._target.write(self._spool.tensors, annotations, None)
-            else:
-                self._write_shard(self._folder)
-                self._folder.commit(annotations)
-        finally:
-            self.abort()
+        self._publish(annotations_for(FlatTree(*kinds) if len(kinds) < 2 else self._refs, {}))
 
     def abort(self) -> None:
         """Discards what was added and not published."""
@@ -121,15 +114,21 @@ class CheckpointWriter:
             self._write_shard(self._folder)
         self._spool.add(tensor)
 
+    def _publish(self, annotations: Mapping[str, str]) -> None:
+        try:
+            if self._folder is None:
+                self._target.write(self._spool.tensors, annotations, None)
+            else:
+                self._write_shard(self._folder)
+                self._folder.commit(annotations)
+        finally:
+            self.abort()
+
     def _write_shard(self, folder: ShardedWriter) -> None:
         if self._spool.tensors:
             folder.write([self._spool.tensors], lambda nbytes: None)
             self._spool.close()
             self._spool = Spool()
-
-    def _fail(self) -> None:
-        self.abort()
-        self._failed = True
 
     def _check_usable(self) -> None:
         url = str(self._target.location)

@@ -45,11 +45,19 @@ CORRUPT = {
     "XML": b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>',
 }
 OTHER = [
-    (safetensors_bytes({"a": tensor(0, 1, [1] * 65)}, b"x"), tq.InvalidArgumentError, "tensor rank"),
+    (
+        safetensors_bytes({"a": tensor(0, 1, [1] * 65)}, b"x"),
+        tq.InvalidArgumentError,
+        "tensor rank",
+    ),
     (safetensors_bytes({"a": tensor(0, 1, [1], "F128")}, b"x"), tq.UnimplementedError, "'F128'"),
-    (safetensors_bytes({"__metadata__": {"tensorquay.version": "2"}}), tq.UnimplementedError, "version 2"),
+    (
+        safetensors_bytes({"__metadata__": {"tensorquay.version": "2"}}),
+        tq.UnimplementedError,
+        "version 2",
+    ),
     (b'{"architectures": []}', tq.InvalidArgumentError, "no weight_map"),
-]  # fmt: skip
+]
 CASES = [(content, tq.DataLossError, cause) for cause, content in CORRUPT.items()] + OTHER
 
 

@@ -1,0 +1,62 @@
+"""`tensorquay convert`."""
+
+import warnings
+
+import click
+
+from tensorquay.cli._output import format_size, json_option, progress_bar, say, say_json
+from tensorquay.cli._tensor_options import exclude_option, name_option, verify_option
+from tensorquay.tensor_io._checkpoint import open_checkpoint
+from tensorquay.tensor_io._convert import Conversion
+from tensorquay.tensor_io._target import FORMATS, Target
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="Of TARGET. By default its suffix decides, and no known suffix means a folder of shards.",
+)
+@name_option
+@exclude_option
+@click.option("--subtree", metavar="PATH", help="Only tensors under PATH/, named without it.")
+@click.option("--dtype", help="Cast floating tensors to this type, such as bfloat16.")
+@click.option("--max-shard-size", default="5GB", show_default=True, metavar="SIZE")
+@verify_option
+@json_option
+def convert(
+    source: str,
+    target: str,
+    format: str | None,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    subtree: str | None,
+    dtype: str | None,
+    max_shard_size: str,
+    verify: bool | None,
+    as_json: bool,
+) -> None:
+    """Copy a checkpoint to any URL and format, in bounded memory.
+
+    Whatever does not carry over is reported before the copy starts.
+    """
+    destination = Target.checked(
+        target, metadata=None, format=format, max_shard_size=max_shard_size, storage_options=None
+    )
+    with open_checkpoint(source, verify=verify) as checkpoint:
+        conversion = Conversion(
+            checkpoint, destination, include=include, exclude=exclude, subtree=subtree, dtype=dtype
+        )
+        for loss in conversion.losses:
+            warnings.warn(loss, stacklevel=1)
+        with progress_bar("convert", conversion.nbytes) as advance:
+            conversion.run(advance)
+    where, count = str(destination.location), conversion.count
+    if as_json:
+        losses = conversion.losses
+        say_json({"url": where, "format": destination.format, "tensors": count, "losses": losses})
+    else:
+        read = format_size(conversion.nbytes)
+        say(f"wrote {count:,} tensors ({read} read) to {where} as {destination.format}")
