@@ -1,0 +1,106 @@
+"""What the seeded mutation tests and the fuzzer share: a target for each parser, and the rule.
+
+The rule is that whatever a file holds, reading it gives values or one of our typed errors.
+"""
+
+import shutil
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorquay as tq
+from tensorquay.tensor_io._formats import _snappy
+from tensorquay.tensor_io._formats._protobuf import varint
+from tests.tensor_io.formats.crafting import SAMPLES, compress_index, unzipped, zipped
+from tests.tensor_io.formats.values import counting, values
+
+_MOST_READ_BYTES = 1 << 24
+_EXPECTED = (tq.DataLossError, tq.InvalidArgumentError, tq.UnimplementedError, tq.NotFoundError)
+
+
+class Target(NamedTuple):
+    file: Path
+    """What is mutated."""
+    url: Path
+    """What is opened."""
+    seed: bytes
+    wrap: Callable[[bytes], bytes] = bytes
+    """Puts mutated bytes in a sound container, so that they get past it."""
+
+    def read(self, data, verify):
+        """The tensors that could be read when the file holds `data`."""
+        self.file.write_bytes(self.wrap(data))
+        tensors = {}
+        with (
+            warnings.catch_warnings(action="ignore"),
+            suppress(*_EXPECTED),
+            tq.open_checkpoint(self.url, verify=verify) as checkpoint,
+        ):
+            if sum(handle.nbytes for handle in checkpoint.values()) <= _MOST_READ_BYTES:
+                tensors = tq.load(self.url, names="*", verify=verify)
+                tq.load(self.url, verify=verify)
+                for handle in list(checkpoint.values())[:4]:
+                    handle[(slice(1, None, 2),) * len(handle.shape)]
+        return tensors
+
+
+def _as_literals(block):
+    """Valid Snappy, if not small, with a copy at the end where the block allows one."""
+    repeats = block.endswith(bytes(2))
+    body = block[:-1] if repeats else block
+    parts = [body[at : at + 60] for at in range(0, len(body), 60)]
+    stored = varint(len(block)) + b"".join(bytes([len(part) - 1 << 2]) + part for part in parts)
+    stored += b"\x02\x01\x00" * repeats
+    assert _snappy.decompress(stored) == block
+    return stored
+
+
+def make_targets(folder):
+    """Each target's files are apart from every other's."""
+    targets = {}
+
+    def add(name, file, url=None):
+        targets[name] = Target(file, url or file, file.read_bytes())
+
+    def copied(name, source):
+        return shutil.copytree(SAMPLES / source, folder / name)
+
+    numpy, gguf, torch = (copied(peer, peer) for peer in ("numpy", "gguf", "torch"))
+    add("npy", numpy / "array.npy")
+    add("npz", numpy / "stored.npz")
+    add("npz-compressed", numpy / "compressed.npz")
+    add("gguf", gguf / "big.gguf")
+    add("gguf-split", gguf / "split-00001-of-00002.gguf")
+    add("torch-zip", torch / "views.pt")
+    add("torch-legacy", torch / "nested-legacy.pt")
+    for name in ("views", "nested", "nested-protocol5", "module", "parts"):
+        members, file = unzipped(torch / f"{name}.pt"), torch / f"{name}.bin"
+        key = f"{name}/data.pkl"
+        targets[f"pickle-{name}"] = Target(
+            file, file, members[key], lambda data, m=members, k=key: zipped({**m, k: data})
+        )
+
+    bundles = copied("tensorflow", "tensorflow")
+    add("tensorflow-index", bundles / "named.index")
+    add("tensorflow-partitions", bundles / "partitioned.index")
+    add("tensorflow-state", bundles / "run/checkpoint", bundles / "run")
+    bundles = copied("tensorflow-more", "tensorflow")
+    add("tensorflow-data", bundles / "named.data-00000-of-00001", bundles / "named")
+    compress_index(bundles / "partitioned.index", _as_literals)
+    add("tensorflow-snappy", bundles / "partitioned.index")
+
+    weight = counting(4, 6)
+    state = {"a": weight, "tied": weight, "more": [values("bfloat16"), (1, None, b"x", 0.5)]}
+    for name in ("ours.safetensors", "ours.npz"):
+        tq.save(folder / name, state, metadata={"note": "x"})
+        add(name.replace(".", "-"), folder / name)
+    tq.save(folder / "bundle", state, format="tensorflow")
+    add("ours-tensorflow", folder / "bundle.index")
+    tq.save(folder / "sharded", state, max_shard_size=100)
+    add("ours-index", folder / "sharded/model.safetensors.index.json", folder / "sharded")
+    header = b'{"w":{"dtype":"F32","shape":[4,6],"data_offsets":[0,96]},"__metadata__":{"a":"b"}}'
+    (folder / "plain").write_bytes(len(header).to_bytes(8, "little") + header + weight.tobytes())
+    add("safetensors", folder / "plain")
+    return targets

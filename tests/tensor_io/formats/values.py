@@ -1,0 +1,48 @@
+"""The values in the sample files. Every peer's environment can import this."""
+
+import math
+import zlib
+
+import ml_dtypes
+import numpy as np
+
+PLAIN = [
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "float32", "float64", "complex64", "complex128",
+]  # fmt: skip
+FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+TORCH = [*PLAIN, "bfloat16", *FLOAT8, "float8_e8m0fnu"]
+TENSORFLOW = [*PLAIN, "bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"]
+TENSORFLOW_QUANTIZED = ["qint8", "quint8", "qint16", "quint16", "qint32"]
+NUMPY = [*PLAIN, "S3", "datetime64[ms]", "timedelta64[s]", "<i2,<f4"]
+GGUF = ["int8", "int16", "int32", "int64", "float16", "float32", "float64"]
+
+STRINGS = np.array([[b"", b"\0\xff\0"], ["naïve".encode(), b"long " * 60]], object)
+
+
+def values(dtype, shape=(3, 5), seed=""):
+    """Arbitrary bit patterns, NaNs included, which are the same with any version of NumPy."""
+    dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    positions = np.arange(math.prod(shape) * dtype.itemsize, dtype=np.uint64)
+    mixed = (positions + np.uint64(zlib.crc32(f"{dtype}{seed}".encode()))) * np.uint64(2654435761)
+    mask = {"bool": 1, "int4": 15, "uint4": 15}.get(dtype.name, 255)
+    return ((mixed * mixed >> np.uint64(40)).astype("u1") & mask).view(dtype).reshape(shape)
+
+
+def counting(*shape):
+    return np.arange(math.prod(shape), dtype="float32").reshape(shape)
+
+
+def assert_same(actual, expected):
+    """Equal in dtype, shape and every bit."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if expected.dtype.hasobject:
+        assert actual.tolist() == expected.tolist()
+    else:
+        assert actual.tobytes() == expected.tobytes()
+
+
+def assert_all_same(actual, expected):
+    assert sorted(actual) == sorted(expected)
+    for name in expected:
+        assert_same(actual[name], expected[name])
