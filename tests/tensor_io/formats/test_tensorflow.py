@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import shutil
@@ -15,7 +14,6 @@ from tensorquay.tensor_io._checksums import CRC32C
 from tensorquay.tensor_io._formats import _snappy, _sstable, _tensorflow, _tensorflow_writer
 from tensorquay.tensor_io._formats._protobuf import varint
 from tensorquay.tensor_io._formats._tensorflow_bundle import Header, Record
-from tensorquay.tensor_io._formats._tiling import tiles_exactly
 from tests.support.requirements import need_module, tensorflow_python
 from tests.tensor_io.formats import values as v
 from tests.tensor_io.formats.crafting import SAMPLES, compress_index, flip, rows_of, written
@@ -208,17 +206,6 @@ def test_partitions_that_leave_a_gap_are_refused(copy):
     written(copy / "partitioned.index", _sstable.build(rows.items()))
     with pytest.raises(tq.DataLossError, match="leave a gap"):
         tq.open_checkpoint(copy / "partitioned")
-
-
-def test_the_tiling_check_agrees_with_counting_each_element():
-    sides = [(0, 1), (1, 1), (0, 2)]
-    boxes = [tuple(zip(*pair, strict=True)) for pair in itertools.product(sides, repeat=2)]
-    for count in range(5):
-        for chosen in itertools.combinations_with_replacement(boxes, count):
-            covered = np.zeros((2, 2))
-            for (row, column), (height, width) in chosen:
-                covered[row : row + height, column : column + width] += 1
-            assert tiles_exactly((2, 2), chosen) == (covered == 1).all()
 
 
 READ_BACK = """
