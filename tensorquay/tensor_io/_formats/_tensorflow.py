@@ -20,8 +20,8 @@ from tensorquay.tensor_io._formats import _sstable
 from tensorquay.tensor_io._formats import _tensorflow_bundle as bundle
 from tensorquay.tensor_io._formats._carrier import decode_metadata
 from tensorquay.tensor_io._formats._parsing import corrupt, listed, warn
+from tensorquay.tensor_io._formats._pieces_tiling import Box, find_flaw
 from tensorquay.tensor_io._formats._tensorflow_bundle import Header, Record
-from tensorquay.tensor_io._formats._tiling import Box, find_flaw
 from tensorquay.tensor_io._formats._unread import TENSORFLOW_V1
 from tensorquay.tensor_io._index import Array, CheckpointIndex, Entry, Piece, Shape
 from tensorquay.tensor_io._limits import INDEX_BYTES, TENSOR_COUNT, element_count
