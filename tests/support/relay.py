@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -104,6 +105,10 @@ class Relay(ThreadingHTTPServer):
                         return fault
         return Fault("none")
 
+    def serve(self, request, forward):
+        """A subclass may make up for what its upstream lacks."""
+        return forward()
+
     def handle_error(self, request, client_address):
         """Clients hang up at any point."""
 
@@ -130,7 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault.kind in ("status", "reset"):
             reply = Reply(fault.status, dict(fault.headers), fault.body)
         else:
-            reply = self.forward(request, body)
+            reply = self.server.serve(request, partial(self.forward, request, body))
         if fault.kind == "reply":
             fault.edit(reply)
         if fault.kind in ("reset", "lost_reply"):
@@ -194,9 +199,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def run_relay(upstream):
+def run_relay(upstream, kind=Relay):
     """A `Relay` in front of the plain HTTP server at `upstream`."""
-    with Relay(upstream) as relay:
+    with kind(upstream) as relay:
         thread = threading.Thread(target=relay.serve_forever, args=(0.01,), daemon=True)
         thread.start()
         try:

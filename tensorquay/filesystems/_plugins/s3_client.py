@@ -11,7 +11,12 @@ from typing import Any
 
 from tensorquay.filesystems._plugins.s3_sockets import adapt_connections
 from tensorquay.filesystems._plugins.store import checked_options
-from tensorquay.filesystems._plugins.store_replies import interruption, no_such_bucket, refusal
+from tensorquay.filesystems._plugins.store_replies import (
+    interruption,
+    no_such_bucket,
+    refusal,
+    untrusted,
+)
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._errors import Error, InvalidArgumentError, missing_extra
 from tensorquay.plugin_api._tables import PluginContext
@@ -202,10 +207,7 @@ def _translate(cause: Exception, bucket: str | None) -> Error:
         return root
     error: Error
     if isinstance(root, ssl.SSLCertVerificationError):
-        error = errors.FailedPreconditionError(
-            f"the server's certificate is not trusted ({root.verify_message}); name the "
-            "authority's file in AWS_CA_BUNDLE, or as `verify` in client_kwargs"
-        )
+        error = untrusted(root, "AWS_CA_BUNDLE, or as `verify` in client_kwargs")
     elif isinstance(cause, boto.HTTPClientError) and isinstance(root, ValueError):
         return InvalidArgumentError("a credential or a header holds a character that it cannot")
     elif isinstance(cause, boto.SSLError) and isinstance(root, FileNotFoundError):

@@ -11,8 +11,9 @@ import google_crc32c
 from tensorquay.filesystems._plugins.s3_client import S3Client
 from tensorquay.filesystems._plugins.store import Address
 from tensorquay.filesystems._plugins.store_parts import MIB, PartLimits
+from tensorquay.filesystems._plugins.store_replies import upload_is_gone
 from tensorquay.filesystems._plugins.store_writer import MARK_NAME, Part, new_mark
-from tensorquay.plugin_api._errors import AbortedError, AlreadyExistsError, Error
+from tensorquay.plugin_api._errors import AlreadyExistsError, Error
 
 _EQUAL_PARTS = 50 * MIB  # As in s3fs.
 
@@ -108,8 +109,5 @@ class S3Upload:
             if error.payload.get("status") == 412 and self._condition:
                 raise AlreadyExistsError("already exists", payload=error.payload) from None
             if error.payload.get("code") == "NoSuchUpload":
-                raise AbortedError(
-                    "the upload was aborted by someone else, or expired; write the file again",
-                    payload=error.payload,
-                ) from None
+                raise upload_is_gone() from None
             raise

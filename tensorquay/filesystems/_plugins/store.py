@@ -78,7 +78,7 @@ class Store(ABC):
 
     @abstractmethod
     def copy(self, source: Address, stat: FileStat, target: Address) -> None:
-        """Returns once the target is whole."""
+        """On the server, or else Unimplemented. Returns once the target is whole."""
 
     @abstractmethod
     def delete(self, address: Address) -> None: ...

@@ -23,6 +23,7 @@ from tensorquay.plugin_api._errors import (
     InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
+    UnimplementedError,
 )
 from tensorquay.plugin_api._tables import (
     Capabilities,
@@ -34,6 +35,8 @@ from tensorquay.plugin_api._tables import (
     WritableFileOps,
     WriteOptions,
 )
+
+_COPY_WINDOW = 8 << 20
 
 
 class _Reader(NamedTuple):
@@ -103,8 +106,12 @@ class StoreFilesystem:
         return _Reader(self.store, address, self._file(address))
 
     def open_writer(self, path: str, options: WriteOptions) -> StoreWriter:
-        store, address = self.store, self.locate(path)
+        address = self.locate(path)
         self._check_target(address, exclusive=options.exclusive)
+        return self._new_writer(address, options)
+
+    def _new_writer(self, address: Address, options: WriteOptions) -> StoreWriter:
+        store = self.store
         upload = store.upload(address, exclusive=options.exclusive)
         return StoreWriter(upload, options.size_hint, store.context, store.workers, self._buffers)
 
@@ -112,7 +119,10 @@ class StoreFilesystem:
         source, target = self.locate(source_path), self.locate(target_path)
         stat = self._file(source)
         self._check_target(target)
-        self.store.copy(source, stat, target)
+        try:
+            self.store.copy(source, stat, target)
+        except UnimplementedError:
+            self._stream(_Reader(self.store, source, stat), target)
 
     def create_dir(self, path: str) -> None:
         address = self.locate(path)
@@ -174,6 +184,18 @@ class StoreFilesystem:
             store.workers.run_all([partial(delete, key) for key in keys])
         if failures:
             raise _undeleted(top, failures, markers)
+
+    def _stream(self, reader: _Reader, target: Address) -> None:
+        size = reader.stat.size
+        window = memoryview(bytearray(min(size, _COPY_WINDOW)))
+        writer = self._new_writer(target, WriteOptions(size_hint=size))
+        try:
+            for offset in range(0, size, _COPY_WINDOW):
+                count = self.store.context.retry(partial(reader.readv, offset, [window]))
+                writer.append(window[:count])
+            writer.close()
+        finally:
+            writer.cleanup()
 
     def _head(self, address: Address) -> FileStat | None:
         try:

@@ -59,6 +59,17 @@ def changed() -> AbortedError:
     return AbortedError(_ADVICE[AbortedError])
 
 
+def upload_is_gone() -> AbortedError:
+    return AbortedError("the upload expired, or another writer ended it; write the file again")
+
+
+def untrusted(cause: BaseException, setting: str) -> FailedPreconditionError:
+    reason = getattr(cause, "verify_message", type(cause).__name__)
+    return FailedPreconditionError(
+        f"the server's certificate is not trusted ({reason}); name its authority in {setting}"
+    )
+
+
 def interruption(cause: BaseException, received: int = 0) -> Error:
     """The error for a connection that broke or fell silent after `received` bytes of a body."""
     payload = {"received": received} if received else {}
