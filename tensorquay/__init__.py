@@ -59,7 +59,9 @@ from tensorquay.plugin_api._tables import (
 from tensorquay.tensor_io._checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._handle import TensorHandle
 from tensorquay.tensor_io._load import load
+from tensorquay.tensor_io._manager import CheckpointManager
 from tensorquay.tensor_io._save import save
+from tensorquay.tensor_io._save_async import save_async
 from tensorquay.tensor_io._writer import CheckpointWriter
 
 if _TYPE_CHECKING:
@@ -74,6 +76,7 @@ __all__ = [
     "CancelledError",
     "Capabilities",
     "Checkpoint",
+    "CheckpointManager",
     "CheckpointWriter",
     "Code",
     "DataLossError",
@@ -117,6 +120,7 @@ __all__ = [
     "register_filesystem",
     "register_fsspec",
     "save",
+    "save_async",
     "schemes",
     "stats",
     "trace",

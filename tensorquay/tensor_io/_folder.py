@@ -4,7 +4,6 @@ Shards are named after the attempt, the index is replaced last, and only then do
 shards go. So the index always names whole shards, whoever dies when.
 """
 
-import contextvars
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensorquay.filesystems._cancellation import uncancellable
 from tensorquay.filesystems._retry import TRANSIENT, single_attempt
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.filesystems._writable import open_writable
@@ -21,6 +21,8 @@ from tensorquay.plugin_api._errors import (
     Error,
     FailedPreconditionError,
     NotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
     UnknownError,
 )
 from tensorquay.plugin_api._location import Location
@@ -42,6 +44,7 @@ class Committed(NamedTuple):
 
     attempt: str | None
     shards: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = {}
 
 
 def make_folder(folder: Location, storage_options: Options) -> None:
@@ -65,19 +68,25 @@ def _read_committed(index: Location, storage_options: Options) -> Committed | No
             metadata = index_format.read_index(source, index)["metadata"]
         except NotFoundError:
             return None
-        except DataLossError:
+        except DataLossError as damage:
             start = source.read(index, 0, min(source.file(index).size, 1 << 16))
-            if RESERVED_PREFIX.encode() in start:
+            # What is left may be nothing but zeros, and then only the shards say whose it was.
+            if RESERVED_PREFIX.encode() in start or any(
+                map(index_format.is_our_shard_name, source.names(index.parent))
+            ):
                 return Committed(None)
-            metadata = {}
+            raise _occupied(index) from damage
     if not is_ours(metadata):
         raise _occupied(index)
+    return Committed(metadata.get(index_format.ATTEMPT_KEY), named_shards(metadata), metadata)
+
+
+def named_shards(metadata: Mapping[str, Any]) -> tuple[str, ...]:
     records = metadata.get(index_format.SHARDS_KEY)
     names = (
         [r.get("file") for r in records if isinstance(r, dict)] if isinstance(records, list) else []
     )
-    ours = tuple(str(name) for name in names if index_format.is_our_shard_name(name))
-    return Committed(metadata.get(index_format.ATTEMPT_KEY), ours)
+    return tuple(str(name) for name in names if index_format.is_our_shard_name(name))
 
 
 def _occupied(location: Location) -> FailedPreconditionError:
@@ -118,7 +127,7 @@ class FolderAttempt:
         checks: list[Any] = [partial(read_committed, self._index, self.storage_options)]
         if self._backend.supports("stat"):
             checks[:0] = [partial(refuse_file, location) for location in (self.folder, *others)]
-        runtime.workers.run_all(checks, 1 if self._backend.capabilities.local else None)
+        self._run_checks(checks)
         make_folder(self.folder, self.storage_options)
 
     def new_shard(self, *numbers: int) -> Location:
@@ -129,10 +138,14 @@ class FolderAttempt:
         """Publishes the index, with the version and the attempt added to its metadata."""
         ours = {VERSION_KEY: FORMAT_VERSION, index_format.ATTEMPT_KEY: self.attempt}
         text = index_format.encode_index({**document, "metadata": {**ours, **document["metadata"]}})
-        old = read_committed(self._index, self.storage_options)
+        checks: list[Any] = [partial(read_committed, self._index, self.storage_options)]
+        checks += [
+            partial(self._require_shard, name) for name in named_shards(document["metadata"])
+        ]
+        old = self._run_checks(checks)[0]
         self._backend.context.retry(partial(self._publish, text, old))
         if old is not None and old.attempt != self.attempt:
-            failures = self._delete(old.shards)
+            failures = delete_files(self.folder, old.shards, self.storage_options)
             if failures:
                 warnings.warn(
                     f"the checkpoint is saved, but {len(failures)} old shard(s) remain "
@@ -143,7 +156,10 @@ class FolderAttempt:
     def abandon(self) -> None:
         """Deletes this attempt's shards, unless an index may name them."""
         if not self.may_be_committed:
-            self._delete(self.shards)
+            delete_files(self.folder, self.shards, self.storage_options)
+
+    def _run_checks(self, checks: list[Any]) -> list[Any]:
+        return runtime.workers.run_all(checks, 1 if self._backend.capabilities.local else None)
 
     def _publish(self, text: bytes, old: Committed | None) -> None:
         was_in_doubt = self.may_be_committed
@@ -179,23 +195,39 @@ class FolderAttempt:
             )
         return now != old
 
-    def _delete(self, names: Iterable[str]) -> list[Error]:
-        failures: list[Error] = []
+    def _require_shard(self, name: str) -> None:
+        """Otherwise the index would replace a whole checkpoint with a broken one."""
+        try:
+            with suppress(PermissionDeniedError, UnimplementedError):
+                self._backend.stat(self.folder.child(name).path)
+        except NotFoundError as cause:
+            raise AbortedError(
+                f"the shard {name} was deleted before the save could commit; save again. "
+                "If `tensorquay gc` did that, give it a longer --older-than",
+                url=str(self.folder),
+            ) from cause
 
-        def delete(name: str) -> None:
-            if failures:  # An outage would otherwise be waited out once for each shard.
-                failures.append(failures[0])
-                return
-            try:
-                self._backend.call("delete_file", self.folder.child(name).path)
-            except NotFoundError:
-                pass
-            except Error as error:
-                failures.append(error)
 
-        # In a context of its own, so that a cancelled save still cleans up.
-        contextvars.Context().run(runtime.workers.run_all, [partial(delete, n) for n in names])
-        return failures
+def delete_files(folder: Location, names: Iterable[str], storage_options: Options) -> list[Error]:
+    """Gives an error for each file that remains. Even a cancelled caller cleans up."""
+    backend = runtime.backend(folder.scheme, storage_options)
+    failures: list[Error] = []
+
+    def delete(file: Location) -> None:
+        if failures:  # An outage would otherwise be waited out once for each shard.
+            failures.append(failures[0])
+            return
+        try:
+            backend.call("delete_file", file.path)
+        except NotFoundError:
+            pass
+        except Error as error:
+            failures.append(error)
+        runtime.forget(backend, file.path)
+
+    with uncancellable():
+        runtime.workers.run_all([partial(delete, folder.child(name)) for name in names])
+    return failures
 
 
 def _not_a_folder(location: Location) -> FailedPreconditionError:

@@ -1,0 +1,49 @@
+"""`tensorquay steps`."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from tensorquay import fs
+from tensorquay.cli._output import format_size, json_option, say, say_json, say_table
+from tensorquay.filesystems._runtime import runtime
+from tensorquay.tensor_io._steps import Run, Step
+
+
+@click.command()
+@click.argument("url")
+@json_option
+def steps(url: str, as_json: bool) -> None:
+    """List the committed steps of a training run."""
+    run = Run(runtime.locate(url), None)
+    found = run.map(lambda step: _describe(run, step), run.steps())
+    if not found:
+        fs.stat(url)  # A mistyped URL is an error, and not an empty run.
+    if as_json:
+        say_json(found)
+    elif found:
+        say_table(map(_row, found), ("STEP", "SAVED", "SIZE", "METRICS"), right=(0, 2))
+    else:
+        say("No step has been saved here.")
+
+
+def _describe(run: Run, step: Step) -> dict[str, Any]:
+    contents, saved = run.contents(step), None
+    if step.index_stat.mtime_ns is not None:
+        saved = f"{datetime.fromtimestamp(step.index_stat.mtime_ns / 1e9, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return {
+        "step": step.number,
+        "url": str(step.index_file.parent),
+        "saved": saved,
+        "size": contents.nbytes if contents else None,
+        "metrics": contents.metrics if contents else None,
+    }
+
+
+def _row(step: dict[str, Any]) -> tuple[object, ...]:
+    metrics = "(its index is damaged, or another tool's)"
+    if step["metrics"] is not None:
+        metrics = " ".join(f"{name}={value:g}" for name, value in step["metrics"].items())
+    size = format_size(step["size"]) if isinstance(step["size"], int) else "-"
+    return step["step"], step["saved"] or "-", size, metrics

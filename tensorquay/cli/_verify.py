@@ -1,0 +1,48 @@
+"""`tensorquay verify`."""
+
+from typing import Any
+
+import click
+
+from tensorquay.cli._output import format_size, json_option, say, say_json
+from tensorquay.plugin_api._errors import DataLossError, Error, FailedPreconditionError
+from tensorquay.plugin_api._redaction import redact
+from tensorquay.tensor_io._checkpoint import open_checkpoint
+
+_WORDS = {"ok": "ok", "damaged": "DAMAGED", "unverified": "NOT VERIFIED", "error": "ERROR"}
+
+
+@click.command()
+@click.argument("urls", metavar="URL...", nargs=-1, required=True)
+@json_option
+def verify(urls: tuple[str, ...], as_json: bool) -> None:
+    """Read checkpoints whole, and compare them with their checksums.
+
+    The exit status is 1 if one is damaged, else 2 if one has no checksums or cannot be read.
+    """
+    results = []
+    for url in urls:
+        results.append(result := {"url": redact(url), **_check(url)})
+        if not as_json:
+            say(f"{result['url']}: {_WORDS[result['status']]}: {result['message']}")
+    if as_json:
+        say_json(results)
+    statuses = {result["status"] for result in results}
+    if statuses != {"ok"}:
+        click.get_current_context().exit(1 if "damaged" in statuses else 2)
+
+
+def _check(url: str) -> dict[str, Any]:
+    try:
+        with open_checkpoint(url) as checkpoint:
+            checkpoint.verify(progress=True)
+            size = format_size(sum(handle.nbytes for handle in checkpoint.values()))
+            return {"status": "ok", "message": f"{len(checkpoint)} tensor(s), {size}"}
+    except Error as error:
+        tensor, message = error.payload.get("tensor"), str(error).removeprefix(f"{redact(url)}: ")
+        if isinstance(error, DataLossError):
+            return {"status": "damaged", "message": message, "file": error.url, "tensor": tensor}
+        if isinstance(error, FailedPreconditionError) and tensor is not None:
+            message = "it has no checksums, so only its index and its sizes were checked"
+            return {"status": "unverified", "message": message}
+        return {"status": "error", "message": message}
