@@ -130,6 +130,10 @@ class CachedFile:
         if (reader := self._reader) is not None:
             reader.discard(offset, n)
 
+    def bytes_on_disk(self) -> int | None:
+        """How much of the file the disk tier holds, or None if the file does not use it."""
+        return None if self._reader is None else self._reader.bytes_on_disk()
+
     def close(self) -> None:
         if self._closed:
             return

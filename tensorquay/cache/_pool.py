@@ -6,9 +6,9 @@ Invariants, all under `lock`, which is never held during I/O:
   serves the threads that already wait for it, and is not kept.
 - A FETCHING block has a running thread that will land it. Nobody waits for a CREATED block.
 - A block that costs memory is in one segment, and the segments' costs sum to at most `capacity`:
-  `ahead` has readahead that nobody has read yet, `probation` what has been read once, and
-  `protected` what has been read again. Eviction takes from probation, so a scan, which reads
-  nothing twice, displaces only its own kind.
+  `ahead` has prefetched blocks that nobody has read yet, `probation` what has been read once,
+  and `protected` what has been read again. Eviction takes from probation, so a scan, which
+  reads nothing twice, displaces only its own kind.
 """
 
 import threading
@@ -30,7 +30,7 @@ class BlockPool:
         self.capacity = capacity
         self.clock = clock
         self.blocks: dict[tuple[FileKey, int], Block] = {}
-        self._loaded = 0  # Bytes ever fetched: the clock by which unread readahead ages.
+        self._loaded = 0  # Bytes ever fetched: the clock by which unread blocks age.
         self._pruned_at = clock()
         self.after_fork()
 
@@ -90,28 +90,22 @@ class BlockPool:
             self._tidy()
             return {index: block for index in indices if (block := self._fresh(file, index))}
 
-    def plan(self, file: FileKey, indices: Iterable[int], account: Account) -> list[Block]:
-        """Creates the missing blocks for an explicit prefetch, and keeps the others a while."""
-        planned = []
-        with self.lock:
-            for index in indices:
-                block = self._fresh(file, index)
-                if block is None or block.state is ERROR:
-                    planned.append(self._add(Block((file, index), account)))
-                elif block.segment is self._probation:
-                    self._place(block, self._probation)
-        return planned
+    def plan(self, file: FileKey, run: range, account: Account, share: float) -> list[Block] | None:
+        """Creates the missing blocks of a run that is to be fetched ahead of its reader.
 
-    def plan_ahead(self, file: FileKey, indices: range, account: Account) -> list[Block] | None:
-        """Creates the missing blocks as readahead, or gives None if there is too much already."""
+        Gives None if unread blocks would then take more than `share` of the spare capacity.
+        """
         with self.lock:
-            missing = [index for index in indices if self._fresh(file, index) is None]
-            if self._ahead.cost + len(missing) * file.block_size > self.spare // 2:
+            found = {index: self._fresh(file, index) for index in run}
+            planned = [Block((file, index), account) for index in run if found[index] is None]
+            if self._ahead.cost + sum(block.length for block in planned) > self.spare * share:
                 return None
-            planned = [self._add(Block((file, index), account)) for index in missing]
+            for block in found.values():
+                if block is not None and block.segment is self._probation:
+                    self._place(block, self._probation)  # It is about to be read.
             for block in planned:
                 block.planned_at = self._loaded
-                self._place(block, self._ahead)
+                self._place(self._add(block), self._ahead)
             self._trim()
         return planned
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from tensorquay.cache._blocks import Account, Block, Fetch, FileKey, Flight, adjacent_runs
 from tensorquay.cache._budget import Budget
 from tensorquay.cache._destination import Destination
-from tensorquay.cache._pool import CREATED, ERROR, FETCHING, FINISHED, BlockPool
+from tensorquay.cache._pool import CREATED, ERROR, FINISHED, BlockPool
 from tensorquay.cache._prefetcher import Prefetch, Prefetcher
 from tensorquay.cache._readahead import Crowd, Readahead
 from tensorquay.plugin_api._errors import CancelledError
@@ -23,8 +23,11 @@ from tensorquay.plugin_api._errors import CancelledError
 if TYPE_CHECKING:
     from tensorquay.cache._disk import DiskFile
 
-LONGEST_REQUEST = 16 << 20
+_LONGEST_REQUEST = 16 << 20
 _LONGEST_PREFETCH = 8 << 20
+# How much of the RAM that the working set leaves free may hold blocks that nobody has read yet.
+_READAHEAD_SHARE = 1 / 2
+_PREFETCH_SHARE = 7 / 8
 
 
 def _allocate(length: int) -> memoryview:
@@ -67,7 +70,7 @@ class Reader:
         self._readahead = Readahead(
             self.key.size, self._block_size, shared.max_readahead, shared.crowd
         )
-        self._planned: deque[tuple[int, int]] = deque(maxlen=1024)
+        self._planned: deque[range] = deque(maxlen=1024)
 
     def read(self, offset: int, n: int) -> bytes:
         index, start = divmod(offset, self._block_size)
@@ -103,7 +106,7 @@ class Reader:
     ) -> None:
         target = Destination(offset, buffers)
         if bulk:
-            self._read_bulk(target)
+            self.read_bulk(target)
         else:
             self.visit(target.start, target.stop, target.write, readahead=readahead)
 
@@ -138,7 +141,7 @@ class Reader:
             for block in [block for block in found.values() if block.state is FINISHED]:
                 serve(found.pop(block.index), hit=True)
             missing = (i for i in pending if i not in found or found[i].state in (CREATED, ERROR))
-            if run := next(adjacent_runs(missing, self._longest_run(LONGEST_REQUEST)), None):
+            if run := next(adjacent_runs(missing, self._longest_run(_LONGEST_REQUEST)), None):
                 self._demand(run, partial(serve, hit=False))
                 found = {index: block for index, block in found.items() if index not in run}
                 found |= self._pool.find(self.key, (index for index in run if index in pending))
@@ -147,15 +150,17 @@ class Reader:
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Plans as much as fits beside the working set. With a disk tier the rest goes there."""
-        wanted = dict.fromkeys(i for offset, n in ranges for i in self._indices(offset, offset + n))
-        indices, room = list(wanted), self._pool.spare // self._block_size
-        planned = self._pool.plan(self.key, sorted(indices[:room]), self._account)
-        self._schedule(planned, explicit=True)
-        if self._disk is not None and (prefetcher := self._resources.prefetcher):
-            beyond = sorted(indices[room : self._disk.max_bytes // self._block_size])
-            for run in adjacent_runs(beyond, self._longest_run(_LONGEST_PREFETCH)):
-                job = Prefetch(len(run) * self._block_size, partial(self._prefetch_to_disk, run))
-                prefetcher.add(job, explicit=True)
+        wanted = {i for offset, n in ranges for i in self._indices(offset, offset + n)}
+        disk_room = 0 if self._disk is None else self._disk.max_bytes
+        longest = self._longest_run(min(_LONGEST_PREFETCH, (self._pool.spare or disk_room) // 8))
+        for run in adjacent_runs(sorted(wanted), longest):
+            disk_room -= len(run) * self._block_size
+            if (planned := self._plan(run, _PREFETCH_SHARE)) is not None:
+                self._schedule(planned, explicit=True)
+            elif disk_room >= 0:
+                self._submit(run, partial(self._prefetch_to_disk, run), explicit=True)
+            else:
+                return
 
     def discard(self, offset: int, n: int) -> None:
         indices = self._indices(offset, offset + n)
@@ -167,8 +172,14 @@ class Reader:
         """Cancels what is only planned. Safe in a finalizer."""
         self._closed = True
         pool, runs = self._pool, list(self._planned)
-        keys = ((self.key, index) for run in runs for index in range(*run))
+        keys = ((self.key, index) for run in runs for index in run)
         pool.abandon(block for key in keys if (block := pool.blocks.get(key)))
+
+    def bytes_on_disk(self) -> int | None:
+        """How much of the file the disk tier holds, or None if the file does not use it."""
+        if self._disk is None:
+            return None
+        return sum(map(self._length, filter(self._disk.holds, self._indices(0, self.key.size))))
 
     def remove_blocks(self) -> None:
         """Drops the file from RAM. Safe in a finalizer."""
@@ -207,7 +218,7 @@ class Reader:
                 self._fetch(blocks[0].index * self._block_size, buffers)
             self._pool.land(flight, buffers)
         except BaseException as error:
-            flight.error = error
+            flight.error = None if flight.speculative else error
             self._pool.land(flight, None)
             raise
         return blocks
@@ -219,18 +230,19 @@ class Reader:
             return
         flight.landed.wait()
         error = flight.error
-        if block.state is not ERROR or flight.speculative or isinstance(error, CancelledError):
+        if block.state is not ERROR or isinstance(error, CancelledError):
             return
         outage = isinstance(error, ConnectionError | TimeoutError)
         if isinstance(error, Exception) and (outage or flight.owner is self):
             raise error
 
-    def _read_bulk(self, target: Destination) -> None:
+    def read_bulk(self, target: Destination) -> None:
+        """Uses the blocks that are there, and fetches the rest without keeping it in RAM."""
         size, indices = self._block_size, self._indices(target.start, target.stop)
-        found = self._pool.find(self.key, indices)
-        present = {i for i, block in found.items() if block.state in (CREATED, FETCHING, FINISHED)}
-        del found
-        longest = len(indices) if self._disk is None else self._longest_run(LONGEST_REQUEST)
+        present = {
+            i for i, it in self._pool.find(self.key, indices).items() if it.state is not ERROR
+        }
+        longest = len(indices) if self._disk is None else self._longest_run(_LONGEST_REQUEST)
         for run in adjacent_runs((index for index in indices if index not in present), longest):
             with self._pool.lock:
                 self._account.misses += len(run)
@@ -259,26 +271,33 @@ class Reader:
                 target.write(index * size, data)
 
     def _read_ahead(self, offset: int, end: int, absent: int | None) -> None:
-        pool, batches = self._pool, []
+        room, batches = int(self._pool.spare * _READAHEAD_SHARE), []
         with self._planning:
-            stream, runs = self._readahead.advance(offset, end, absent=absent, room=pool.spare // 2)
+            stream, runs = self._readahead.advance(offset, end, absent=absent, room=room)
             for run in runs:
-                planned = pool.plan_ahead(self.key, run, self._account)
+                planned = self._plan(run, _READAHEAD_SHARE)
                 if planned is None:
                     break
                 stream.frontier = run.stop
-                self._planned.append((run.start, run.stop))
                 batches.append(planned)
         for planned in batches:
             self._schedule(planned, explicit=False)
 
+    def _plan(self, run: range, share: float) -> list[Block] | None:
+        planned = self._pool.plan(self.key, run, self._account, share)
+        if planned:
+            self._planned.append(run)
+        return planned
+
+    def _submit(self, run: range, job: Callable[[], None], *, explicit: bool) -> None:
+        if prefetcher := self._resources.prefetcher:
+            prefetcher.add(Prefetch(sum(map(self._length, run)), job), explicit=explicit)
+
     def _schedule(self, planned: list[Block], *, explicit: bool) -> None:
-        prefetcher = self._resources.prefetcher
-        assert prefetcher is not None
         by_index = {block.index: block for block in planned}
         for run in adjacent_runs(by_index, self._longest_run(_LONGEST_PREFETCH)):
             job = partial(self._prefetch_to_pool, [by_index[index] for index in run])
-            prefetcher.add(Prefetch(sum(map(self._length, run)), job), explicit=explicit)
+            self._submit(run, job, explicit=explicit)
 
     def _prefetch_to_pool(self, planned: list[Block]) -> None:
         # A failure leaves ERROR blocks, and whoever reads one fetches it again.

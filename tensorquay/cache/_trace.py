@@ -21,6 +21,7 @@ OPERATIONS = ("read", "exact", "bulk", "prefetch", "close")
 """`exact` is a read without readahead."""
 
 _LONGEST_LINE = 1000
+_LONGEST_RANGE = 1 << 36  # Replaying a damaged length must not take for ever.
 
 
 class Event(NamedTuple):
@@ -38,7 +39,7 @@ def file_digest(*names: object) -> str:
 
 
 class TraceWriter:
-    """Thread-safe and unbuffered, so a process that is killed or forked loses and repeats nothing."""
+    """Thread-safe and unbuffered, so a kill loses no event and a fork repeats none."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -107,4 +108,4 @@ def _parse(line: str) -> Event | None:
     except ValueError:
         return None
     inside = 0 <= event.offset <= event.offset + event.length <= event.size < 2**63
-    return event if inside and operation in OPERATIONS else None
+    return event if inside and operation in OPERATIONS and event.length <= _LONGEST_RANGE else None

@@ -47,7 +47,7 @@ def merge_overrides(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str,
 
 
 def _merge(old: Any, new: Any, key: Key) -> Any:
-    if new is not None and _setting_kind(key) is PATH:
+    if new is not None and setting_kind(key) is PATH:
         # Made absolute now, so that a later chdir does not move it.
         path = parse_path(new, _describe(key, _CONFIGURE))
         return os.path.abspath(path) if path else False
@@ -109,7 +109,7 @@ def _choices(key: Key, value: Any, source: str, folder: str = "") -> Iterator[tu
                 raise _invalid(_describe(child, source), "is set twice, in different spellings")
             yield from _choices(child, item, source, folder)
         return
-    if kind := _setting_kind(key):
+    if kind := setting_kind(key):
         value = kind.parse(value, where)
         if kind is PATH and value:
             value = os.path.abspath(os.path.join(folder, value))
@@ -124,7 +124,7 @@ def _is_table(key: Key) -> bool:
     return len(key) < 2 or (key[0] == "filesystems" and key[2:] in ((), ("cache",)))
 
 
-def _setting_kind(key: Key) -> Kind | None:
+def setting_kind(key: Key) -> Kind | None:
     return KINDS[key[-2]][key[-1]] if len(key) == 4 or (key[1:] and key[0] in KINDS) else None
 
 

@@ -1,0 +1,158 @@
+"""`tensorquay cache`: looks at, fills and empties the disk tier."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from tensorquay import fs
+from tensorquay.cli._output import (
+    format_size,
+    json_option,
+    progress_bar,
+    say,
+    say_json,
+    say_table,
+)
+from tensorquay.filesystems._caches import configured_disk_folder
+from tensorquay.filesystems._random_access import open_random_access
+from tensorquay.filesystems._runtime import runtime
+from tensorquay.plugin_api._errors import (
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from tensorquay.plugin_api._location import Location
+from tensorquay.tensor_io._checkpoint import open_checkpoint
+
+if TYPE_CHECKING:
+    from tensorquay.cache._disk_folder import DiskFolder
+
+_OFF = "the disk cache is off; set cache.disk_dir or TENSORQUAY_CACHE_DISK_DIR"
+_WINDOW = 128 << 20
+
+
+@click.group()
+def cache() -> None:
+    """Look at, fill and empty the disk cache."""
+
+
+@cache.command()
+@json_option
+def stats(as_json: bool) -> None:
+    """Show what each disk cache folder holds."""
+    folders = [_usage(folder, cap) for folder, cap in _folders().items()]
+    if as_json:
+        say_json({"folders": folders})
+    elif folders:
+        rows = [
+            (path, files, blocks, format_size(int(used)), format_size(int(cap)))
+            for path, files, blocks, used, cap in map(dict.values, folders)
+        ]
+        say_table(rows, ("FOLDER", "FILES", "BLOCKS", "USED", "CAP"), right=range(1, 5))
+    else:
+        say(_OFF)
+
+
+@cache.command()
+def clear() -> None:
+    """Delete every cached block. Other files in the folder stay."""
+    if not (folders := _folders()):
+        say(_OFF)
+    for folder in folders:
+        freed = sum(block.cost for block in folder.stored_blocks())
+        folder.clear()
+        say(f"{folder.path}: freed {format_size(freed)}")
+
+
+@cache.command()
+@click.argument("urls", metavar="URL...", nargs=-1, required=True)
+def warm(urls: tuple[str, ...]) -> None:
+    """Download files, folders or checkpoints into the disk cache."""
+    locations = list(map(runtime.locate, urls))
+    for location in locations:
+        settings = runtime.settings.cache_for(location.scheme)
+        if not (settings.disk_dir and settings.disk_max_bytes and settings.block_size):
+            raise FailedPreconditionError(_OFF, url=str(location))
+    files = list(dict.fromkeys(file for location in locations for file in _files(location)))
+    total = sum(_sizes(file)[0] for file in files)
+    if total > sum(_folders().values()):
+        raise ResourceExhaustedError(
+            f"{format_size(total)} cannot fit in the disk cache; raise cache.disk_max_bytes"
+        )
+    fetched_before = runtime.traffic.totals(None)["fetched_bytes"]
+    with progress_bar("warm", total) as advance:
+        for file in files:
+            _read_whole(file, advance)
+    fetched = runtime.traffic.totals(None)["fetched_bytes"] - fetched_before
+    if (kept := sum(_sizes(file)[1] for file in files)) < total:
+        raise ResourceExhaustedError(
+            f"only {format_size(kept)} of {format_size(total)} stayed in the disk cache; "
+            "raise cache.disk_max_bytes, and check that the folder is writable and has room"
+        )
+    say(f"{len(files)} file(s), {format_size(total)} cached; downloaded {format_size(fetched)}")
+
+
+def _folders() -> dict["DiskFolder", int]:
+    """Each configured folder, and its cap."""
+    settings = runtime.settings
+    folders: dict[DiskFolder, int] = {}
+    for table in (settings.cache, *map(settings.cache_for, settings.filesystems)):
+        if folder := configured_disk_folder(table):
+            folders.setdefault(folder, table.disk_max_bytes)
+    return folders
+
+
+def _usage(folder: "DiskFolder", cap: int) -> dict[str, str | int]:
+    blocks = folder.stored_blocks()
+    return {
+        "path": folder.path,
+        "files": len({block.name.partition("-")[0] for block in blocks}),
+        "blocks": len(blocks),
+        "bytes": sum(block.cost for block in blocks),
+        "max_bytes": cap,
+    }
+
+
+def _files(location: Location) -> Iterator[Location]:
+    """A folder's files or a file, and all that a checkpoint at `location` is read from."""
+    listed: list[Location] = []
+    with suppress(NotFoundError, UnimplementedError):
+        if not fs.stat(location.url).is_directory:
+            listed = [location]
+        else:
+            for folder, _, names in fs.walk(location.url):
+                listed += map(runtime.locate(folder).child, names)
+    yield from listed
+    try:
+        with open_checkpoint(location.url) as checkpoint:
+            entries = checkpoint._index.entries.values()
+            yield from list(checkpoint._source._files)
+            yield from (piece.file for entry in entries for piece in entry.pieces)
+    except Error:
+        if not listed:
+            raise
+
+
+def _sizes(location: Location) -> tuple[int, int]:
+    """The size of a file, and how much of it the disk tier holds."""
+    with closing(open_random_access(location.url)) as file:
+        held = file._cache().bytes_on_disk()
+        if held is None:
+            raise FailedPreconditionError(
+                "this file cannot use the disk cache: it is local and its scheme has no cache "
+                "table, or its backend gives it no durable version",
+                url=str(location),
+            )
+        return file.size, held
+
+
+def _read_whole(location: Location, advance: Callable[[int], object]) -> None:
+    """Reads what is already cached too, which replaces any damaged block."""
+    with closing(open_random_access(location.url)) as file:
+        window = memoryview(bytearray(min(file.size, _WINDOW, runtime.caches.budget.limit)))
+        for offset in range(0, file.size, len(window) or 1):
+            advance(file.readinto(offset, window[: file.size - offset]))

@@ -1,0 +1,62 @@
+"""`tensorquay config`: every effective setting and where it came from."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import click
+
+from tensorquay.cli._output import json_option, say, say_json, say_table
+from tensorquay.config._loading import build_settings, load_choices, setting_kind
+from tensorquay.config._settings import KINDS
+from tensorquay.config._sources import config_path
+from tensorquay.plugin_api._redaction import HIDDEN, is_secret_name, redact
+
+
+class _Row(NamedTuple):
+    key: str
+    value: Any
+    text: str
+    source: str
+
+
+@click.command()
+@json_option
+def config(as_json: bool) -> None:
+    """Show every effective setting and where it came from, with secrets hidden."""
+    path, rows = config_path(), list(_rows())
+    exists = bool(path and os.path.exists(path))
+    if as_json:
+        settings = {row.key: {"value": row.value, "source": row.source} for row in rows}
+        say_json({"file": path, "file_exists": exists, "settings": settings})
+        return
+    say(f"file: {path or 'none'}{' (not present)' if path and not exists else ''}")
+    say()
+    say_table([(row.key, row.text, row.source) for row in rows], ("KEY", "VALUE", "SOURCE"))
+
+
+def _rows() -> Iterator[_Row]:
+    choices = load_choices({})
+    settings = build_settings(choices)
+    for section, kinds in KINDS.items():
+        for name, kind in kinds.items():
+            value, choice = getattr(getattr(settings, section), name), choices.get((section, name))
+            source = choice.source if choice else "default"
+            yield _Row(f"{section}.{name}", value, kind.show(value), source)
+    for key in sorted(key for key in choices if key[0] == "filesystems"):
+        value, source = choices[key]
+        if own_kind := setting_kind(key):
+            yield _Row(".".join(key), value, own_kind.show(value), source)
+        else:
+            value = _without_secrets(key[-1], value)
+            yield _Row(".".join(key), value, str(value), source)
+
+
+def _without_secrets(name: str, value: Any) -> Any:
+    if is_secret_name(name):
+        return HIDDEN
+    if isinstance(value, Mapping):
+        return {key: _without_secrets(key, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(name, item) for item in value]
+    return redact(value) if isinstance(value, str) else value
