@@ -60,6 +60,8 @@ from tensorquay.tensor_io._checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._handle import TensorHandle
 from tensorquay.tensor_io._load import load
 from tensorquay.tensor_io._manager import CheckpointManager
+from tensorquay.tensor_io._ranks._coordinator import Coordinator
+from tensorquay.tensor_io._ranks._leaves import PerRank, Shard
 from tensorquay.tensor_io._save import save
 from tensorquay.tensor_io._save_async import save_async
 from tensorquay.tensor_io._writer import CheckpointWriter
@@ -79,6 +81,7 @@ __all__ = [
     "CheckpointManager",
     "CheckpointWriter",
     "Code",
+    "Coordinator",
     "DataLossError",
     "DeadlineExceededError",
     "Error",
@@ -89,6 +92,7 @@ __all__ = [
     "InvalidArgumentError",
     "NotFoundError",
     "OutOfRangeError",
+    "PerRank",
     "PermissionDeniedError",
     "PluginContext",
     "PluginOps",
@@ -97,6 +101,7 @@ __all__ = [
     "ReadOnlyMemoryRegion",
     "ReadOnlyMemoryRegionOps",
     "ResourceExhaustedError",
+    "Shard",
     "Stats",
     "TensorHandle",
     "TraceEvent",

@@ -13,7 +13,7 @@ from tensorquay.plugin_api._errors import (
 )
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._annotations import apply_annotations
-from tensorquay.tensor_io._formats import _foreign, _safetensors, _sharded, _sharded_index
+from tensorquay.tensor_io._formats import _foreign, _pieces, _safetensors, _sharded, _sharded_index
 from tensorquay.tensor_io._index import CheckpointIndex
 from tensorquay.tensor_io._source import Source
 
@@ -126,6 +126,8 @@ def _parse(
     text = _text(head)
     if text.startswith("{") and may_be_index:
         document = _sharded_index.read_index(source, location)
+        if _pieces.is_pieces_index(document):
+            return _pieces.parse(source, location, document)
         return _sharded.parse(source, location, document, _parse_shard)
     if text.startswith(_LFS_POINTER):
         raise DataLossError(

@@ -5,10 +5,14 @@ from typing import Any
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._frameworks import framework_of
-from tensorquay.tensor_io._index import CheckpointIndex, Entry, FlatTree
+from tensorquay.tensor_io._index import CheckpointIndex, Entry, FlatTree, Shape
 from tensorquay.tensor_io._materialize import Wishes
 from tensorquay.tensor_io._planner import ReadPlan
+from tensorquay.tensor_io._ranks._leaves import PerRank, division_of, is_divided
+from tensorquay.tensor_io._ranks._restore import RankView
 from tensorquay.tensor_io._tree import Path, leaf_name, map_tree
+
+_WANTED_BYTES_PER_GAP_BYTE = 16
 
 
 def plan_into(
@@ -18,17 +22,19 @@ def plan_into(
     chosen: Collection[str],
     wishes: Wishes,
     url: object,
+    view: RankView,
 ) -> dict[str, Any]:
     """Plans the reads and returns the user's tensors by name, or lists every mismatch."""
     problems: list[str] = []
-    tensors = _tensors_by_name(into, problems)
-    filled_from: dict[Hashable, Entry] = {}
+    tensors = _tensors_by_name(into, problems, view)
+    filled_from: dict[Hashable, tuple[Entry, Shape]] = {}
+    box_sizes: list[int] = []
     for name, tensor in tensors.items():
         try:
             if name not in chosen:
                 known = name in index.entries
                 raise TypeError("names= leaves it out" if known else "it is not in the checkpoint")
-            _plan_one(plan, name, tensor, index.entries[name], wishes, filled_from)
+            box_sizes += _plan_one(plan, name, tensor, index.entries[name], wishes, filled_from)
         except TypeError as problem:
             problems.append(f"{name!r}: {problem}")
     problems += [
@@ -40,17 +46,24 @@ def plan_into(
             url=str(url),
             payload={"mismatches": problems},
         )
+    if box_sizes and any(map(is_divided, tensors.values())):
+        # The gaps between small boxes are the other ranks' rows, which every rank would download.
+        affordable = sum(box_sizes) // len(box_sizes) // _WANTED_BYTES_PER_GAP_BYTE
+        plan.widest_gap = min(plan.widest_gap, affordable)
     return tensors
 
 
-def _tensors_by_name(into: Any, problems: list[str]) -> dict[str, Any]:
+def _tensors_by_name(into: Any, problems: list[str], view: RankView) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
 
     def collect(path: Path, leaf: Any) -> None:
-        if framework_of(leaf) is not None:
+        if framework_of(leaf) is not None or is_divided(leaf):
             if leaf_name(path) in tensors:
                 problems.append(f"{leaf_name(path)!r}: two tensors have this name")
             tensors[leaf_name(path)] = leaf
+        elif type(leaf) is PerRank:
+            if leaf.values is None and leaf_name(path) not in view.of_other_worlds:
+                map_tree(leaf.value, collect, (*path, view.rank))
         elif isinstance(leaf, Mapping):  # Skipping it would leave its tensors unfilled.
             map_tree(dict(leaf), collect, path)
         elif isinstance(leaf, list | tuple):
@@ -68,24 +81,30 @@ def _plan_one(
     tensor: Any,
     entry: Entry,
     wishes: Wishes,
-    filled_from: dict[Hashable, Entry],
-) -> None:
-    """Raises TypeError with the mismatch."""
-    framework = framework_of(tensor)
-    assert framework is not None
-    have, _, memory = framework.describe(name, tensor)
+    filled_from: dict[Hashable, tuple[Entry, Shape]],
+) -> list[int]:
+    """Gives the bytes of each box to be filled. Raises TypeError with the mismatch."""
+    shape, local, boxes = division_of(tensor) if is_divided(tensor) else (None, tensor, None)
+    if (framework := framework_of(local)) is None:
+        raise TypeError(f"a {type(local).__name__} cannot be filled")
+    have, _, memory = framework.describe(name, local)
+    if shape is None or boxes is None:
+        shape, boxes = have.shape, [((), tensor)]
     dtype = wishes.dtype_for(entry)
-    if (have.shape, have.dtype) != (entry.shape, dtype):
-        raise TypeError(
-            f"it is {have.dtype} {have.shape}, and the stored one {dtype} {entry.shape}"
-        )
-    destination = framework.destination(tensor)
-    if memory not in filled_from:
-        plan.add(entry, destination)
-        if memory is not None:
-            filled_from[memory] = entry
-    elif filled_from[memory] is not entry:
-        raise TypeError(f"it is tied to {filled_from[memory].name!r}, but they are stored apart")
+    if (shape, have.dtype) != (entry.shape, dtype):
+        raise TypeError(f"it is {have.dtype} {shape}, and the stored one {dtype} {entry.shape}")
+    origin = entry, boxes[0][0] if boxes else ()
+    if memory in filled_from:
+        if filled_from[memory] != origin:
+            other = filled_from[memory][0].name
+            raise TypeError(f"it is tied to {other!r}, but they are stored apart")
+        return []
+    if memory is not None:
+        filled_from[memory] = origin
+    for start, box in boxes:
+        ranges = tuple(range(at, at + n) for at, n in zip(start, box.shape, strict=False))
+        plan.add(entry, framework.destination(box), ranges or None)
+    return [have.nbytes // len(boxes) for _ in boxes]
 
 
 def _left_out(given: Collection[str], index: CheckpointIndex, chosen: Collection[str]) -> list[str]:

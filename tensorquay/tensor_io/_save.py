@@ -1,16 +1,19 @@
 """`tq.save`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorquay.filesystems._runtime import Options
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._annotations import annotations_for
+from tensorquay.tensor_io._background import default_lane
 from tensorquay.tensor_io._outgoing import OutgoingTensor
 from tensorquay.tensor_io._progress import ProgressOption, reporting
 from tensorquay.tensor_io._ranks._coordinator import Coordinator, failing_together
-from tensorquay.tensor_io._state import split_state
+from tensorquay.tensor_io._ranks._joint_save import JointSave
+from tensorquay.tensor_io._state import HasPieces, split_state
 from tensorquay.tensor_io._target import Target
 
 
@@ -30,11 +33,18 @@ class PreparedSave:
         """In place of `write`, or after it: tells any other ranks why this one gives up."""
 
 
-def prepare_save(target: Target, state: Any, coordinator: Coordinator | None = None) -> PreparedSave:
-    tree, tensors, aliases = split_state(state)
-    annotations = annotations_for(tree, aliases)
-    target.check_storable(tensors)
-    return PreparedSave(target, tensors, annotations)
+Prepared: TypeAlias = PreparedSave | JointSave
+
+
+def prepare_save(target: Target, state: Any, coordinator: Coordinator | None = None) -> Prepared:
+    """Makes this process's own checks, and waits for no other rank."""
+    if coordinator is None:
+        with suppress(HasPieces):
+            tree, tensors, aliases = split_state(state)
+            annotations = annotations_for(tree, aliases)
+            target.check_storable(tensors)
+            return PreparedSave(target, tensors, annotations)
+    return JointSave(target, state, coordinator)
 
 
 def save(
@@ -70,4 +80,10 @@ def save(
             max_shard_size=max_shard_size,
             storage_options=storage_options,
         )
-    prepare_save(target, state, coordinator).write(progress)
+    prepared = prepare_save(target, state, coordinator)
+    try:
+        with default_lane.in_turn(target, coordinator):
+            prepared.write(progress)
+    except BaseException as error:
+        prepared.abandon(error)
+        raise

@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._checkpoint import Checkpoint
 from tensorquay.tensor_io._frameworks import Described, framework_of
 from tensorquay.tensor_io._handle import TensorHandle
 from tensorquay.tensor_io._index import FlatTree, TensorRef
 from tensorquay.tensor_io._limits import TENSOR_COUNT, TENSOR_RANK
 from tensorquay.tensor_io._outgoing import OutgoingTensor
+from tensorquay.tensor_io._ranks._leaves import PerRank, is_divided
 from tensorquay.tensor_io._tree import Path, leaf_name, map_tree
 from tensorquay.tensor_io._tree_codec import refusal
 
@@ -18,6 +20,17 @@ class SplitState(NamedTuple):
     tensors: list[OutgoingTensor]
     aliases: dict[str, str]
     """Each further name of a tied tensor, with its first."""
+
+
+class HasPieces(InvalidArgumentError):
+    """The state has a Shard, a DTensor or a PerRank, so it needs an index of pieces."""
+
+
+def claim_name(paths: dict[str, Path], path: Path) -> str:
+    name = leaf_name(path)
+    if paths.setdefault(name, path) is not path:
+        raise refusal(path, f"{list(paths[name])} and {list(path)} have this one name")
+    return name
 
 
 def is_utf8(text: str) -> bool:
@@ -50,9 +63,9 @@ def split_state(state: Any) -> SplitState:
     def visit(path: Path, leaf: Any) -> Any:
         if type(leaf) is Checkpoint:
             return map_tree(dict(leaf), visit, path)
-        name = leaf_name(path)
-        if paths.setdefault(name, path) is not path:
-            raise refusal(path, f"{list(paths[name])} and {list(path)} have this one name")
+        name = claim_name(paths, path)
+        if type(leaf) is PerRank or is_divided(leaf):
+            raise HasPieces(f"{name!r} is a {type(leaf).__name__}, which only `save` can store")
         if (described := describe_leaf(path, name, leaf)) is None:
             return leaf
         tensor, kind, memory = described

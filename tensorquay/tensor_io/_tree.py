@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorquay.tensor_io._index import TensorRef
@@ -11,6 +12,13 @@ Path: TypeAlias = tuple[Any, ...]
 
 MAPPINGS = (dict, OrderedDict, Counter)
 _LONE_TENSOR = "tensor"
+
+
+@dataclass(frozen=True)
+class RankValues:
+    """Stands for a PerRank in a stored tree. It is a leaf, though it holds a tree for each rank."""
+
+    values: tuple[Any, ...]
 
 
 def leaf_name(path: Path) -> str:
@@ -33,5 +41,12 @@ def map_tree(node: Any, visit: Callable[[Path, Any], Any], path: Path = ()) -> A
 
 def tensor_refs(tree: Any) -> list[TensorRef]:
     found: list[TensorRef] = []
-    map_tree(tree, lambda path, leaf: found.append(leaf) if type(leaf) is TensorRef else None)
+
+    def collect(path: Path, leaf: Any) -> None:
+        if type(leaf) is TensorRef:
+            found.append(leaf)
+        elif isinstance(leaf, RankValues):
+            map_tree(leaf.values, collect, path)
+
+    map_tree(tree, collect)
     return found

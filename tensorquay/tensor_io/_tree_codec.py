@@ -13,7 +13,7 @@ from tensorquay.tensor_io import _dtypes
 from tensorquay.tensor_io._frameworks import KINDS
 from tensorquay.tensor_io._index import FlatTree, TensorRef
 from tensorquay.tensor_io._limits import TREE_DEPTH
-from tensorquay.tensor_io._tree import Path, leaf_name
+from tensorquay.tensor_io._tree import Path, RankValues, leaf_name
 
 _CONTAINERS: dict[str, Any] = {
     "list": list,
@@ -48,6 +48,8 @@ def encode(node: Any, path: Path = ()) -> Any:
         return ["tensor", node.name, node.kind]
     if kind is FlatTree:
         return ["tensors", node.kind]
+    if kind is RankValues:
+        return ["per_rank", encode(node.values, path)[1]]
     if kind not in _TAGS:
         return _encode_value(node, path)
     TREE_DEPTH.check(len(path) + 1)
@@ -98,6 +100,8 @@ def decode(node: Any, depth: int = 0) -> Any:
             return base64.b64decode(text, validate=True)
         case ["scalar", str(name), str(digits)] if name in _dtypes.BY_NAME:
             return np.frombuffer(bytes.fromhex(digits), _dtypes.BY_NAME[name]).reshape(())[()]
+        case ["per_rank", list(items)] if items:
+            return RankValues(_decode_container(tuple, items, depth + 1))
         case ["ordered_dict", list(items), metadata]:
             ordered = _decode_container(OrderedDict, items, depth + 1)
             ordered._metadata = decode(metadata, depth + 1)

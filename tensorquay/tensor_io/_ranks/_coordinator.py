@@ -1,10 +1,11 @@
 """What ranks need in order to save or load together."""
 
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from tensorquay.plugin_api._errors import AbortedError, Code, InvalidArgumentError
 from tensorquay.tensor_io._progress import Progress, ProgressOption, reporting
@@ -110,6 +111,14 @@ class Operation:
 
     def barrier(self) -> None:
         self._coordinator.barrier(self._number)
+
+    def all_gather(self, key: str, value: Any) -> list[Any]:
+        """Every rank's small JSON value, by rank."""
+        self.set(key, json.dumps(value).encode())
+        self.barrier()
+        if self.rank == 0:
+            self.set(f"{key}/all", b",".join([self.get(key, r) for r in range(self.world_size)]))
+        return list(json.loads(b"[" + self.get(f"{key}/all", 0) + b"]"))
 
     def keep_alive(self) -> None:
         self._coordinator.keep_alive(self._number)

@@ -1,0 +1,89 @@
+"""What a load does beyond reading: agrees on one version, and deals out the PerRank values."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from xxhash import xxh3_64
+
+from tensorquay.filesystems._runtime import runtime
+from tensorquay.plugin_api._errors import AbortedError
+from tensorquay.tensor_io._formats import _pieces
+from tensorquay.tensor_io._formats._sharded_index import is_our_shard_name
+from tensorquay.tensor_io._index import CheckpointIndex, Entry, TensorRef
+from tensorquay.tensor_io._ranks._coordinator import Operation
+from tensorquay.tensor_io._ranks._leaves import PerRank
+from tensorquay.tensor_io._source import Source
+from tensorquay.tensor_io._tree import Path, RankValues, leaf_name, map_tree
+
+
+def require_one_version(operation: Operation, index: CheckpointIndex, url: object) -> None:
+    """A save that lands while the ranks open the index would give each a different model."""
+    if operation.world_size == 1:
+        return
+    version = _fingerprint(index)
+    if operation.rank == 0:
+        operation.set("version", version)
+    elif operation.get("version", 0) != version:
+        raise AbortedError(
+            f"rank {operation.rank} and rank 0 opened different checkpoints: it was replaced "
+            "while they were opening it, or their URLs differ; load it again",
+            url=str(url),
+        )
+    operation.barrier()
+
+
+def _fingerprint(index: CheckpointIndex) -> bytes:
+    """Equal for copies of one checkpoint, wherever each rank keeps its own."""
+    running, files = xxh3_64(), set()
+    for name, entry in index.entries.items():
+        running.update(repr((name, entry.dtype.str, entry.shape)).encode())
+        for piece in entry.pieces:
+            running.update(piece.digests)
+            files.add(piece.file)
+    running.update(" ".join(sorted(filter(is_our_shard_name, (f.name for f in files)))).encode())
+    return running.digest()
+
+
+class _Own(RankValues):
+    """Holds the value of this rank alone."""
+
+
+class RankView:
+    """A stored tree as one rank sees it."""
+
+    def __init__(self, index: CheckpointIndex, operation: Operation) -> None:
+        self.rank, self._world_size = operation.rank, operation.world_size
+        self.of_other_worlds: set[str] = set()
+        """The names of the PerRank values that another number of ranks saved."""
+        self.tree = index.tree
+        if index.format == _pieces.FORMAT:
+            self.tree = map_tree(index.tree, self._narrowed)
+
+    def _narrowed(self, path: Path, leaf: Any) -> Any:
+        if type(leaf) is RankValues:
+            if len(leaf.values) == self._world_size:
+                return _Own((leaf.values[self.rank],))
+            self.of_other_worlds.add(leaf_name(path))
+        return leaf
+
+
+def with_tensors(tree: Any, tensors: Mapping[str, Any]) -> Any:
+    """The state that the tree of a `RankView` stands for."""
+
+    def fill(path: object, leaf: Any) -> Any:
+        if type(leaf) is TensorRef:
+            return tensors[leaf.name]
+        if not isinstance(leaf, RankValues):
+            return leaf
+        values = [map_tree(value, fill) for value in leaf.values]
+        return PerRank(values[0]) if type(leaf) is _Own else PerRank._of_all_ranks(values)
+
+    return map_tree(tree, fill)
+
+
+def open_shards(source: Source, entries: Iterable[Entry]) -> None:
+    """Checks the sizes that an index claims against its shards, before they are allocated."""
+    if source.sizes:
+        files = {piece.file for entry in entries for piece in entry.pieces}
+        runtime.workers.run_all([partial(source.file, file) for file in files])

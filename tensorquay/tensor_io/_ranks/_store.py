@@ -1,0 +1,260 @@
+"""A coordinator on a key-value store that has the methods of torch.distributed's.
+
+It polls, and never blocks in the store: a blocking call would hold the connection against other
+threads, and could not notice that a rank has failed.
+"""
+
+import itertools
+import json
+import logging
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tensorquay.filesystems._cancellation import check_cancelled
+from tensorquay.plugin_api._errors import AbortedError, Code, DeadlineExceededError, Error
+from tensorquay.plugin_api._redaction import redact
+
+_ABSENT = b"?"
+_MOST_VALUE_BYTES = 4 << 20  # torch's server refuses a value over 8 MiB.
+_POLLS_PER_SECOND = 2000  # Of all ranks together, once they have waited for a while.
+_GRACE_SECONDS = 5.0
+_SHARED_KEYS = ("arrived", "pulse", "searching", "failure", "left", "leftovers")
+
+
+class Store(Protocol):
+    def set(self, key: str, value: bytes, /) -> None: ...
+
+    def add(self, key: str, amount: int, /) -> int: ...
+
+    def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes:
+        """Gives the value afterwards, or `expected` if there is none. b"" expects no value."""
+
+    def delete_key(self, key: str, /) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Progress:
+    """How far this rank has come in one operation."""
+
+    keys: set[str] = field(default_factory=set)
+    barriers: int = 0
+
+
+class StoreCoordinator:
+    """Every rank makes one at the same point in its program, and waits for the others."""
+
+    def __init__(self, store: Store, rank: int, world_size: int, timeout: float) -> None:
+        self.rank, self.world_size, self.timeout = rank, world_size, timeout
+        self._store = store
+        self._grace = min(_GRACE_SECONDS, timeout)
+        self._numbers = itertools.count()
+        self._operations: dict[int, _Progress] = {}
+        with self._reaching_the_store():
+            self._prefix = self._invite() if rank == 0 else self._join()
+
+    def begin(self) -> int:
+        self._operations[operation := next(self._numbers)] = _Progress()
+        return operation
+
+    def set(self, operation: int, key: str, value: bytes) -> None:
+        packed, step = zlib.compress(value, 1), _MOST_VALUE_BYTES
+        with self._reaching_the_store():
+            # The first part goes last, so that whoever finds it finds them all.
+            for at in reversed(range(0, len(packed), step)):
+                self._set_own(operation, f"{key}/{at // step}", packed[at : at + step])
+
+    def get(self, operation: int, key: str, rank: int) -> bytes:
+        unpacker, parts = zlib.decompressobj(), list[bytes]()
+
+        def is_complete() -> bool:
+            while not unpacker.eof:
+                part = self._peek(self._key(operation, f"{rank}/{key}/{len(parts)}"))
+                if part is None:
+                    return False
+                parts.append(unpacker.decompress(part[1:]))
+            return True
+
+        with self._reaching_the_store():
+            self._wait(operation, is_complete, lambda: [rank])
+        return b"".join(parts)
+
+    def barrier(self, operation: int) -> None:
+        progress, arrived = self._operations[operation], self._key(operation, "arrived")
+        progress.barriers += 1
+        mark, enough = f"barrier{progress.barriers}", progress.barriers * self.world_size
+
+        def absentees() -> list[int]:
+            ranks = range(self.world_size)
+            return [r for r in ranks if self._peek(self._key(operation, f"{r}/{mark}")) is None]
+
+        with self._reaching_the_store():
+            self._store.add(arrived, 1)
+            self._set_own(operation, mark, b"")  # Second, so one that dies between is named.
+            self.keep_alive(operation)
+            self._wait(operation, lambda: self._store.add(arrived, 0) >= enough, absentees)
+
+    def keep_alive(self, operation: int) -> None:
+        with self._reaching_the_store():
+            self._raise_failure(operation)
+            self._store.add(self._key(operation, "pulse"), 1)
+
+    def fail(self, operation: int, error: BaseException) -> None:
+        details = error.payload if isinstance(error, Error) else {}
+        report = {
+            "rank": self.rank,
+            "error": redact(f"{type(error).__name__}: {error}")[:4000],
+            "code": error.code if isinstance(error, Error) else Code.UNKNOWN,
+            "details": details,
+        }
+        with _only_logging_errors():
+            self._report(operation, report)
+
+    def end(self, operation: int) -> None:
+        keys, leftovers = self._operations.pop(operation).keys, self._key(operation, "leftovers")
+        with _only_logging_errors():
+            if self.rank != 0 or self._see_the_others_out(operation):
+                self._delete(keys)
+            else:  # The last to leave deletes them.
+                self._store.set(leftovers, json.dumps(list(keys)).encode())
+            if self._store.add(self._key(operation, "left"), 1) == self.world_size:
+                self._delete(json.loads(self._peek(leftovers) or b"[]"))
+                self._delete(self._key(operation, name) for name in _SHARED_KEYS)
+
+    def __repr__(self) -> str:
+        return f"<Coordinator, rank {self.rank} of {self.world_size}>"
+
+    def _see_the_others_out(self, operation: int) -> bool:
+        """Whether nobody needs rank 0's keys any more. Its process may also hold the store."""
+        failure = self._failure(operation)
+        expected = self.world_size - 1 - len((failure or {}).get("ranks", ()))
+        left = self._key(operation, "left")
+        polls = self._polls(self._grace)
+        return any(self._store.add(left, 0) >= expected for _ in polls) or failure is not None
+
+    def _wait(
+        self, operation: int, is_done: Callable[[], bool], absentees: Callable[[], list[int]]
+    ) -> None:
+        pulse, deadline = -1, 0.0
+        for _ in self._polls(float("inf")):
+            if is_done():
+                return
+            check_cancelled()
+            self._raise_failure(operation)
+            if pulse != (pulse := self._store.add(self._key(operation, "pulse"), 0)):
+                deadline = time.monotonic() + self.timeout
+            if (late := time.monotonic() - deadline) < 0:
+                continue
+            # One rank looks for the missing ones, unless it goes missing itself.
+            is_first = self._store.add(self._key(operation, "searching"), 1) == 1
+            if (is_first or late > self._grace) and (missing := absentees()):
+                self._report(operation, {"ranks": missing})
+                self._raise_failure(operation)
+
+    def _polls(self, seconds: float) -> Iterator[None]:
+        end, pause = time.monotonic() + seconds, 0.0005
+        longest = max(0.02, self.world_size / _POLLS_PER_SECOND)
+        yield
+        while time.monotonic() < end:
+            time.sleep(pause := min(pause * 1.5, longest))
+            yield
+
+    def _report(self, operation: int, report: dict[str, Any]) -> None:
+        text = json.dumps(report, default=str, skipkeys=True).encode()
+        self._store.compare_set(self._key(operation, "failure"), b"", text)
+
+    def _failure(self, operation: int) -> dict[str, Any] | None:
+        text = self._peek(self._key(operation, "failure"))
+        return None if text is None else dict(json.loads(text))
+
+    def _raise_failure(self, operation: int) -> None:
+        if (report := self._failure(operation)) is None:
+            return
+        if "ranks" in report:
+            raise self._vanished(report["ranks"])
+        report["code"] = Code(report["code"])
+        raise AbortedError(f"rank {report['rank']} failed with {report['error']}", payload=report)
+
+    def _vanished(self, ranks: list[int]) -> DeadlineExceededError:
+        shown = ", ".join(map(str, ranks[:10])) + (" and others" if len(ranks) > 10 else "")
+        return DeadlineExceededError(
+            f"rank{'s' * (len(ranks) > 1)} {shown} gave no sign of life for {self.timeout:g} s. "
+            "See its log, and check that every rank makes the same calls in the same order",
+            payload={"ranks": ranks},
+        )
+
+    def _invite(self) -> str:
+        """Names this coordinator's keys afresh: a restarted job finds the old ones in the store."""
+        prefix, hellos = f"tensorquay/{os.urandom(8).hex()}", dict[int, bytes]()
+        self._store.set("tensorquay/invitation", prefix.encode())
+        missing = list(range(1, self.world_size))
+        for _ in self._polls(self.timeout):
+            for rank in missing:
+                if (nonce := self._peek(f"{prefix}/hello/{rank}")) is not None:
+                    hellos[rank] = nonce
+            if not (missing := [rank for rank in missing if rank not in hellos]):
+                break
+        self._store.delete_key("tensorquay/invitation")
+        for nonce in hellos.values():
+            self._store.set(nonce.decode(), json.dumps(missing).encode())
+        if missing:
+            raise self._vanished(missing)
+        return prefix
+
+    def _join(self) -> str:
+        """Answers each invitation that it sees. Only a living rank 0 can reply to a new key."""
+        reply_key, prefix = f"tensorquay/reply/{os.urandom(8).hex()}", b""
+        hellos, missing = [reply_key], [0]
+        for _ in self._polls(self.timeout + self._grace):
+            if (reply := self._peek(reply_key)) is not None:
+                missing = json.loads(reply)
+                break
+            if (seen := self._peek("tensorquay/invitation")) not in (None, prefix):
+                prefix = seen or b""
+                hellos.append(f"{prefix.decode()}/hello/{self.rank}")
+                self._store.set(hellos[-1], reply_key.encode())
+        self._delete(hellos)
+        if missing:
+            raise self._vanished(missing)
+        return prefix.decode()
+
+    def _key(self, operation: int, name: str) -> str:
+        return f"{self._prefix}/{operation}/{name}"
+
+    def _set_own(self, operation: int, name: str, value: bytes) -> None:
+        self._operations[operation].keys.add(key := self._key(operation, f"{self.rank}/{name}"))
+        self._store.set(key, b"=" + value)
+
+    def _delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._store.delete_key(key)
+
+    def _peek(self, key: str) -> bytes | None:
+        """In one step, since a key may be deleted between `check` and `get`, which then blocks."""
+        value = self._store.compare_set(key, _ABSENT, _ABSENT)
+        return None if value == _ABSENT else value
+
+    @contextmanager
+    def _reaching_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except (RuntimeError, OSError) as cause:
+            reason = str(cause).partition("\n")[0][:200]
+            raise DeadlineExceededError(
+                f"the ranks' store, which rank 0 or its launcher serves, is gone ({reason})",
+                payload={"ranks": [0]},
+            ) from cause
+
+
+@contextmanager
+def _only_logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        logging.getLogger("tensorquay").debug("the ranks' store cannot be reached: %s", error)
