@@ -74,7 +74,7 @@ def load(
             fresh = {name: kind for name, kind in kinds.items() if name not in given}
         wishes.check_device_is_usable(fresh.values())
         require_one_version(operation, index, checkpoint._location)
-        open_shards(source, (index.entries[name] for name in fresh))
+        open_shards(source, index, fresh)
         mapped = MappedFiles(source, verify=bool(verify)) if mmap else None
         tensors = materialize(
             source,

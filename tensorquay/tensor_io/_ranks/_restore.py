@@ -10,7 +10,7 @@ from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._errors import AbortedError
 from tensorquay.tensor_io._formats import _pieces
 from tensorquay.tensor_io._formats._sharded_index import is_our_shard_name
-from tensorquay.tensor_io._index import CheckpointIndex, Entry, TensorRef
+from tensorquay.tensor_io._index import CheckpointIndex, TensorRef
 from tensorquay.tensor_io._ranks._coordinator import Operation
 from tensorquay.tensor_io._ranks._leaves import PerRank
 from tensorquay.tensor_io._source import Source
@@ -82,8 +82,8 @@ def with_tensors(tree: Any, tensors: Mapping[str, Any]) -> Any:
     return map_tree(tree, fill)
 
 
-def open_shards(source: Source, entries: Iterable[Entry]) -> None:
+def open_shards(source: Source, index: CheckpointIndex, names: Iterable[str]) -> None:
     """Checks the sizes that an index claims against its shards, before they are allocated."""
-    if source.sizes:
-        files = {piece.file for entry in entries for piece in entry.pieces}
+    if index.format == _pieces.FORMAT:
+        files = {piece.file for name in names for piece in index.entries[name].pieces}
         runtime.workers.run_all([partial(source.file, file) for file in files])
