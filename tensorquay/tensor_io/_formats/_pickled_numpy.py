@@ -38,7 +38,7 @@ def _dtype(node: Any) -> np.dtype[Any] | None:
     match node:
         case Call(name="numpy.dtype", args=(kind, *_), state=(_, "<" | ">" | "|" as order, *_)):
             if type(kind) is str and _SIMPLE_TYPE.fullmatch(kind):
-                return np.dtype(order + kind)
+                return np.dtype(f"{order}{kind}")
             if type(kind) is Global and kind.name.startswith("ml_dtypes.") and order != ">":
                 return EXTENDED_DTYPES.get(kind.name.removeprefix("ml_dtypes."))
     return None
@@ -47,7 +47,8 @@ def _dtype(node: Any) -> np.dtype[Any] | None:
 def as_numpy(node: Call, location: Location, charge: Charge) -> Array | np.generic | None:
     """None if `node` is something else. Nonsense raises `ValueError` or `TypeError`."""
     builder = _BUILDER.fullmatch(node.name)
-    axes = None
+    axes: Any = None
+    shape: Any
     match builder and builder[1], node.args, node.state:
         case "scalar", (kind, data), _:
             shape, fortran = (), False

@@ -20,8 +20,8 @@ from tensorquay.tensor_io._formats import _sstable
 from tensorquay.tensor_io._formats import _tensorflow_bundle as bundle
 from tensorquay.tensor_io._formats._carrier import decode_metadata
 from tensorquay.tensor_io._formats._parsing import corrupt, listed, warn
-from tensorquay.tensor_io._formats._pieces_tiling import Box, find_flaw
 from tensorquay.tensor_io._formats._tensorflow_bundle import Header, Record
+from tensorquay.tensor_io._formats._tiling import tiles_exactly
 from tensorquay.tensor_io._formats._unread import TENSORFLOW_V1
 from tensorquay.tensor_io._index import Array, CheckpointIndex, Entry, Piece, Shape
 from tensorquay.tensor_io._limits import INDEX_BYTES, TENSOR_COUNT, element_count
@@ -87,7 +87,8 @@ class _Bundle:
             element_count(record.shape, name, self._index)
             if record.partitions:
                 pieces = tuple(self._partition(key, name, record, p) for p in record.partitions)
-                if find_flaw(record.shape, [Box(p.start or (), p.shape or ()) for p in pieces]):
+                boxes = [(piece.start or (), piece.shape or ()) for piece in pieces]
+                if not tiles_exactly(record.shape, boxes):
                     raise ValueError(f"the partitions of {listed([name])} overlap or leave a gap")
             else:
                 pieces = (self._piece(name, record),)
@@ -108,9 +109,7 @@ class _Bundle:
         if row is None:
             raise ValueError(f"a partition of {listed([name])} is missing or repeated")
         record = Record.decode(row)
-        axes = list(zip(extents, whole.shape, strict=True))
-        if any(start + (size if length < 0 else length) > size for (start, length), size in axes):
-            raise ValueError(f"a partition of {listed([name])} lies outside it")
+        axes = zip(extents, whole.shape, strict=True)
         shape = tuple(size if length < 0 else length for (_, length), size in axes)
         if (record.type_code, record.shape) != (whole.type_code, shape):
             raise ValueError(f"a partition of {listed([name])} has the wrong dtype or shape")

@@ -97,6 +97,6 @@ def parse_legacy(source: Source, location: Location) -> CheckpointIndex:
             raise corrupt(location, f"storage {listed([key])} runs past the end of the file")
     ranges = [(storage.offset - _COUNT_BYTES, _COUNT_BYTES) for storage in storages.values()]
     for key, count in zip(keys, source.read_scattered(location, ranges), strict=True):
-        if int.from_bytes(count, "little") != references[key].count:
+        if int.from_bytes(count, "little") != references[key].length:
             raise corrupt(location, f"storage {listed([key])} is not of the size that it should be")
     return StateBuilder(storages, location, cursor.position, cursor.size).build(root)

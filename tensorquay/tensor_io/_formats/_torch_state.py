@@ -203,7 +203,7 @@ class StateBuilder:
         key = self._views.view(node, name) or node
         if type(key) not in (View, Call):
             return None
-        array = None
+        array: Any = None
         if type(key) is Call and key not in self._tied:
             array = as_numpy(node, self._location, self._charge)
             if not isinstance(array, np.ndarray):

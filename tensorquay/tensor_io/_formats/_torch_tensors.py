@@ -54,9 +54,9 @@ class Reference(NamedTuple):
 
     key: str
     kind: str
-    count: int
+    length: int
     window: tuple[int, int] | None
-    """The first element and the count of an old storage that is a view of another."""
+    """The first element and the length of an old storage that is a view of another."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -64,7 +64,7 @@ class Reference(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.length * self.dtype.itemsize
 
 
 def reference(persistent: Persistent, location: Location) -> Reference | None:
