@@ -158,12 +158,13 @@ def _change(operation: str, url: Url, storage_options: Options) -> None:
 
 def _endpoints(
     source: Url, target: Url, source_options: Options, target_options: Options
-) -> list[_transfer.Endpoint]:
-    sides = (
-        (_runtime.locate(source), source_options),
-        (_runtime.locate(target), source_options if target_options is None else target_options),
-    )
-    return [
-        (_runtime.backend(location.scheme, None if location.scheme == LOCAL else options), location)
-        for location, options in sides
-    ]
+) -> tuple[_transfer.Endpoint, _transfer.Endpoint]:
+    target_options = source_options if target_options is None else target_options
+    return _endpoint(source, source_options), _endpoint(target, target_options)
+
+
+def _endpoint(url: Url, options: Options) -> _transfer.Endpoint:
+    location = _runtime.locate(url)
+    return _runtime.backend(
+        location.scheme, None if location.scheme == LOCAL else options
+    ), location

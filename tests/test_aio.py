@@ -39,11 +39,6 @@ async def cancel_during(gate, coroutine):
     assert was_waiting
 
 
-def assert_no_handle_is_open(watched):
-    assert watched.count("new_writable_file") == watched.count("writable_file.cleanup")
-    assert watched.count("new_random_access_file") == watched.count("random_access_file.cleanup")
-
-
 def test_every_function_has_the_signature_of_its_original():
     pairs = [(getattr(aio.fs, name), getattr(tq.fs, name)) for name in tq.fs.__all__]
     for mirrored, original in [
@@ -119,7 +114,7 @@ def test_a_cancelled_write_publishes_and_leaks_nothing(watched, mode, unit, size
             await file.close()
 
     asyncio.run(cancel_during(watched.hold(during), rewrite()))
-    assert_no_handle_is_open(watched)
+    assert watched.open_handles == []
     assert read(url) == b"old"
 
 
@@ -149,7 +144,7 @@ def test_a_cancelled_read_closes_the_file_rather_than_skip_bytes(watched):
     async def main():
         async with aio.open(write(f"{watched.url}/file", b"data"), "rb") as file:
             await cancel_during(watched.hold("random_access_file.read"), file.read(2))
-            assert_no_handle_is_open(watched)
+            assert watched.open_handles == []
             with pytest.raises(ValueError, match="closed"):
                 await file.read(2)
 
@@ -161,7 +156,7 @@ def test_a_cancelled_load_has_stopped_before_the_cancellation_arrives(watched):
     tq.flush_caches()
     gate = watched.hold("random_access_file.read")
     asyncio.run(cancel_during(gate, aio.load(f"{watched.url}/model")))
-    assert_no_handle_is_open(watched)
+    assert watched.open_handles == []
 
 
 @pytest.mark.parametrize("name", ["model", "model.safetensors"])
@@ -171,7 +166,7 @@ def test_a_cancelled_save_leaves_the_old_checkpoint_and_nothing_else(watched, na
     before = list(tq.fs.walk(watched.url))
     gate = watched.hold("writable_file.append")
     asyncio.run(cancel_during(gate, aio.save(url, STATE, max_shard_size=9000)))
-    assert_no_handle_is_open(watched)
+    assert watched.open_handles == []
     assert (list(tq.load(url)), list(tq.fs.walk(watched.url))) == (["old"], before)
 
 

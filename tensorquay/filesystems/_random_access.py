@@ -127,8 +127,8 @@ class RandomAccessFile:
         """For callers that plan their own requests, so want no readahead."""
         self._cache().readv(offset, buffers, bulk=bulk, readahead=False)
 
-    def _fill(self, offset: int, view: memoryview) -> None:
-        if len(view) > REQUEST_BYTES:
+    def _fill(self, offset: int, view: memoryview, *, bulk: bool = False) -> None:
+        if bulk or len(view) > REQUEST_BYTES:
             starts = range(0, len(view), REQUEST_BYTES)
             parts = [(offset + at, [view[at : at + REQUEST_BYTES]]) for at in starts]
             runtime.workers.run_all([partial(self._readv, *part, bulk=True) for part in parts])

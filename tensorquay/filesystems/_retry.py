@@ -52,6 +52,8 @@ class RetryPolicy:
             try:
                 return request()
             except TRANSIENT as error:
+                if "attempts" in error.payload:  # An inner policy has given up on it already.
+                    raise
                 if error.payload.get("received"):
                     started, failures = self.clock(), []
                 failures.append(error)

@@ -81,7 +81,7 @@ class _Reader(io.BufferedReader):
     def renew_lock(self) -> None:
         """A thread that was reading at a fork holds the lock for ever; `__init__` makes another."""
         with suppress(ValueError):  # Closed or detached.
-            self.raw.seek(self.tell())
+            self.raw.seek(self.tell(), os.SEEK_SET)
             super().__init__(self.raw, _BUFFER_BYTES)
 
 
@@ -183,7 +183,7 @@ class _PublishedByCloseOnly:
             how(file)
 
 
-class _Writer(_PublishedByCloseOnly, io.BufferedWriter):  # type: ignore[misc]
+class _Writer(_PublishedByCloseOnly, io.BufferedWriter):
     def __init__(self, raw: _RawWriter) -> None:
         self._raw = raw
         io.BufferedWriter.__init__(self, raw, _BUFFER_BYTES)
@@ -197,10 +197,10 @@ class _Writer(_PublishedByCloseOnly, io.BufferedWriter):  # type: ignore[misc]
         raise io.UnsupportedOperation("the raw stream cannot publish the file by itself")
 
 
-class _TextWriter(_PublishedByCloseOnly, io.TextIOWrapper):  # type: ignore[misc]
+class _TextWriter(_PublishedByCloseOnly, io.TextIOWrapper):
     def __init__(self, buffer: _Writer, options: dict[str, Any]) -> None:
         self._raw = buffer._raw
-        self.mode = buffer.mode.removesuffix("b")
+        vars(self)["mode"] = buffer.mode.removesuffix("b")
         # Only over a seekable stream does the wrapper offer `tell`, and put a byte order mark at
         # the start of a file and nowhere else. It asks once.
         vars(buffer)["seekable"] = lambda: True

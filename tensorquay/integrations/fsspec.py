@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
+from fsspec.compression import compr
+from fsspec.core import get_compression
 
 import tensorquay as tq
 
@@ -155,6 +157,20 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         else:
             _report(callback, self._transfer(tq.fs.copy, os.path.abspath(lpath), rpath))
 
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        codec = get_compression(self._strip_protocol(path), compression)
+        if codec is None or mode not in ("wb", "xb", "ab"):
+            return super().open(path, mode, compression=codec, **options)
+        return _Compressed(super().open(path, mode, **options), codec)
+
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **ignored: Any) -> Any:
         def start() -> Any:
             return tq.open(self._url(path), mode, **self._options)
@@ -248,6 +264,31 @@ class _Output(io.BufferedIOBase):
 
     def __del__(self) -> None:
         """Not the inherited `close`: the file inside warns, and publishes nothing."""
+
+
+class _Compressed(io.BufferedIOBase):
+    """A compressor leaves its file for the garbage collector to close, which publishes nothing."""
+
+    def __init__(self, output: _Output, codec: str) -> None:
+        self._output = output
+        self._compressor = compr[codec](output, mode=output.mode[0])
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._compressor.write(data)
+        return memoryview(data).nbytes
+
+    def close(self) -> None:
+        super().close()
+        try:
+            self._compressor.close()
+        finally:
+            self._output.close()
+
+    def __del__(self) -> None:
+        """As for `_Output`."""
 
 
 def _describe(name: str, stat: tq.FileStat) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 import tensorquay as tq
 from tests.support.requirements import need_module
-from tests.support.watched import PATIENCE, read, run_python, write
+from tests.support.watched import PATIENCE, Watched, read, run_python, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*", "ignore:os.fork.*")
 
@@ -109,6 +110,18 @@ def test_a_child_neither_publishes_nor_cleans_up_its_parents_writers(s3, tmp_pat
     assert "without close" not in result.stderr
     assert s3.get("upload") == bytes(40 << 20)
     assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {"file": "parent", "log": "once"}
+
+
+def test_a_plugin_may_be_registered_after_its_files_are_unpickled(watched):
+    url = f"{watched.url}/rows.safetensors"
+    tq.save(url, {"rows": np.arange(5)})
+    pickled = pickle.dumps((tq.open(url, "rb"), tq.open_checkpoint(url)["rows"]))
+    tq.unregister_filesystem("watched")
+    stream, handle = pickle.loads(pickled)
+    with pytest.raises(tq.UnimplementedError, match="register the plugin again"):
+        handle.read()
+    Watched()
+    assert (stream.read(), handle.read().tolist()) == (read(url), [0, 1, 2, 3, 4])
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])

@@ -80,6 +80,7 @@ def test_a_pickled_file_reads_its_version_or_aborts(file, folder):
     pickled = pickle.dumps(file)
     assert pickle.loads(pickled).read(5, 5) == DATA[5:10]
     write(f"{folder}/data", DATA[::-1])
+    tq.flush_caches()
     with pytest.raises(tq.AbortedError):
         pickle.loads(pickled).read(5, 5)
     tq.fs.remove(f"{folder}/data")

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import os
 import pickle
@@ -85,7 +86,7 @@ def test_ranges_are_slices(fs, tmp_path, span):
 
 
 @pytest.mark.parametrize("mode", ["w", "wb"])
-@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("compression", [None, "gzip", "bz2"])
 @pytest.mark.parametrize("opener", [fsspec.open, FileSystem().open])
 @pytest.mark.filterwarnings("ignore:.*was not written")
 def test_an_exception_publishes_nothing(tmp_path, opener, compression, mode):
@@ -97,7 +98,8 @@ def test_an_exception_publishes_nothing(tmp_path, opener, compression, mode):
     assert (path.read_bytes(), os.listdir(tmp_path)) == (b"old", ["file"])
     with opener(url, mode, compression=compression) as file:
         file.write(data)
-    assert (gzip.decompress if compression else bytes)(path.read_bytes()) == b"new"
+    decompress = {None: bytes, "gzip": gzip.decompress, "bz2": bz2.decompress}[compression]
+    assert decompress(path.read_bytes()) == b"new"
 
 
 def test_a_dropped_file_warns_and_publishes_nothing(fs, tmp_path):

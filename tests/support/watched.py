@@ -32,6 +32,7 @@ class Watched:
     def __init__(self, scheme="watched"):
         self.calls = []
         self.hooks = {}
+        self.open_handles = []
         self.url = f"{scheme}://{uuid.uuid4().hex}"
         ops = with_faults("memory", self._hook)
         tq.register_filesystem(
@@ -55,7 +56,12 @@ class Watched:
         call = call._replace(operation=call.operation.replace("readv", "read"))
         self.calls.append(call)
         hook = self.hooks.get(call.operation)
-        return hook(call, proceed) if hook else proceed()
+        result = hook(call, proceed) if hook else proceed()
+        if call.operation.startswith("new_"):
+            self.open_handles.append(call.path)
+        elif call.operation.endswith(".cleanup"):
+            self.open_handles.remove(call.path)
+        return result
 
 
 def write(url, data):
