@@ -1,9 +1,8 @@
 """The read-only memory region: a whole file as a memoryview."""
 
 from contextlib import suppress
-from types import TracebackType
-from typing import Self
 
+from tensorquay.filesystems._closing import ClosedOnExit
 from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._random_access import open_random_access
 from tensorquay.filesystems._runtime import Options, runtime
@@ -12,7 +11,7 @@ from tensorquay.plugin_api._handles import RegionHandle
 from tensorquay.plugin_api._location import Url
 
 
-class ReadOnlyMemoryRegion:
+class ReadOnlyMemoryRegion(ClosedOnExit):
     """Views that were taken of `data` stay valid after `close`."""
 
     def __init__(self, url: str, data: memoryview, handle: RegionHandle | None = None) -> None:
@@ -35,17 +34,6 @@ class ReadOnlyMemoryRegion:
         self._data = None
         if self._handle is not None and self._generation == runtime.generation:
             self._handle.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close()
 
     def __del__(self) -> None:
         with suppress(Error):

@@ -202,11 +202,20 @@ def test_a_private_file_is_never_exposed_while_it_is_rewritten(tmp_path):
         assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o600] * 2
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any file")
-def test_a_read_only_file_is_not_replaced(tmp_path):
-    write(tmp_path / "file", b"old").chmod(0o444)
-    with pytest.raises(tq.PermissionDeniedError):
-        write(tmp_path / "file", b"new")
+def test_a_read_only_file_is_not_replaced():
+    code = """
+        import tempfile
+        tq.fs.exists(".")  # Loads the plugin while its code can be read.
+        if os.getuid() == 0:  # Root may write to any file.
+            os.setuid(65534)
+        with tempfile.NamedTemporaryFile() as file:
+            os.chmod(file.name, 0o444)
+            try:
+                tq.open_writable(file.name)
+            except tq.PermissionDeniedError as error:
+                print(error)
+    """
+    assert "the file is read-only" in run_python(code).stdout
 
 
 @pytest.mark.parametrize("exists", [True, False])
