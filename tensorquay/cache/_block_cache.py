@@ -66,11 +66,11 @@ class BlockCache:
     def block_states(self, name: str) -> dict[int, FetchState]:
         """The state of each of a file's blocks, by index."""
         blocks = self._pool.snapshot()
-        return {block.index: block.state for block in blocks if block.key[0].name == name}
+        return {block.position: block.state for block in blocks if block.file.name == name}
 
     @property
     def cached_bytes(self) -> int:
-        return sum(len(block.data) for block in self._pool.snapshot())
+        return sum(block.nbytes for block in self._pool.snapshot())
 
     def _new_reader(self, name: str, version: Hashable, size: int) -> Reader:
         def fill(offset: int, buffers: Sequence[memoryview]) -> None:

@@ -9,12 +9,15 @@ Invariants, all under `lock`, which is never held during I/O:
   `ahead` has prefetched blocks that nobody has read yet, `probation` what has been read once,
   and `protected` what has been read again. Eviction takes from probation, so a scan, which
   reads nothing twice, displaces only its own kind.
+- `_evicted` remembers what was read of the last `capacity` bytes to be evicted. Without it, a new
+  working set that is larger than probation would never be seen to be read again.
 """
 
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from tensorquay.cache._blocks import Account, Block, FetchState, FileKey, Flight, Segment
 
@@ -25,12 +28,27 @@ _LEAST_COST = 1024  # About what the records of a block take, so that tiny files
 _PRUNE_INTERVAL = 1.0
 
 
+class Listing(NamedTuple):
+    file: FileKey
+    position: int
+    account: Account
+    state: FetchState
+    nbytes: int
+
+
+class _Evicted(NamedTuple):
+    read_from: int
+    read_to: int
+    evicted_at: int
+
+
 class BlockPool:
     def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.capacity = capacity
         self.clock = clock
         self.blocks: dict[tuple[FileKey, int], Block] = {}
         self._loaded = 0  # Bytes ever fetched: the clock by which unread blocks age.
+        self._evicted_cost = 0  # Ever: the clock by which evicted blocks are forgotten.
         self._pruned_at = clock()
         self.after_fork()
 
@@ -38,6 +56,7 @@ class BlockPool:
         """Keeps the finished blocks. A thread that is gone may have been changing the segments."""
         self.lock = threading.Lock()
         self._by_name: dict[Hashable, set[Block]] = {}
+        self._evicted: OrderedDict[tuple[FileKey, int], _Evicted] = OrderedDict()
         self._deferred: deque[Callable[[], None]] = deque()
         self._ahead, self._probation, self._protected = Segment(), Segment(), Segment()
         kept = [block for block in self.blocks.values() if block.state is FINISHED]
@@ -174,11 +193,14 @@ class BlockPool:
         with self.lock:
             self._remove_where(unwanted)
 
-    def snapshot(self) -> list[Block]:
-        """Every block, after pruning the stale ones."""
+    def snapshot(self) -> list[Listing]:
+        """Every block as it is at one moment, after pruning the stale ones."""
         with self.lock:
             self._tidy(prune=True)
-            return list(self.blocks.values())
+            return [
+                Listing(*block.key, block.account, block.state, len(block.data))
+                for block in self.blocks.values()
+            ]
 
     def is_stale(self, block: Block) -> bool:
         limit = block.account.max_staleness
@@ -212,6 +234,8 @@ class BlockPool:
     def _add(self, block: Block) -> Block:
         if (old := self.blocks.get(block.key)) is not None:
             self._remove(old)
+        if (earlier := self._evicted.pop(block.key, None)) is not None:
+            block.read_from, block.read_to = earlier.read_from, earlier.read_to
         self._by_name.setdefault(block.key[0].name, set()).add(block)
         self.blocks[block.key] = block
         return block
@@ -251,6 +275,16 @@ class BlockPool:
         while ahead.cost and self._loaded - ahead.oldest.planned_at > 2 * self.capacity:
             self._place(ahead.oldest, probation)  # Its reader has gone elsewhere.
         while ahead.cost + probation.cost + protected.cost > self.capacity:
-            victim = (probation if probation.cost else ahead if ahead.cost else protected).oldest
-            victim.account.evictions += victim.state is FINISHED
-            self._remove(victim)
+            self._evict(
+                (probation if probation.cost else ahead if ahead.cost else protected).oldest
+            )
+
+    def _evict(self, block: Block) -> None:
+        block.account.evictions += block.state is FINISHED
+        self._remove(block)
+        if block.served:
+            self._evicted_cost += block.cost
+            self._evicted[block.key] = _Evicted(block.read_from, block.read_to, self._evicted_cost)
+            horizon = self._evicted_cost - self.capacity
+            while self._evicted and next(iter(self._evicted.values())).evicted_at <= horizon:
+                self._evicted.popitem(last=False)

@@ -35,13 +35,13 @@ class Prefetcher:
     def add(self, prefetch: Prefetch, *, explicit: bool) -> None:
         with self._lock:
             (self._explicit if explicit else self._readahead).append(prefetch)
-            if self._lanes >= self._most_lanes:
+            if self._lanes >= self.most_lanes:
                 return
             self._lanes += 1
         self._submit(self._run_one)
 
     @property
-    def _most_lanes(self) -> int:
+    def most_lanes(self) -> int:
         return max(1, self.workers // 2)
 
     def _run_one(self) -> None:
@@ -57,7 +57,7 @@ class Prefetcher:
                         queue.appendleft(prefetch)
         finally:
             with self._lock:
-                again = (self._readahead or self._explicit) and self._lanes <= self._most_lanes
+                again = (self._readahead or self._explicit) and self._lanes <= self.most_lanes
                 self._lanes -= not again
             if again:
                 self._submit(self._run_one)

@@ -1,5 +1,6 @@
 """`tensorquay cache`: looks at, fills and empties the disk tier."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
@@ -77,13 +78,9 @@ def warm(urls: tuple[str, ...]) -> None:
         settings = runtime.settings.cache_for(location.scheme)
         if not (settings.disk_dir and settings.disk_max_bytes and settings.block_size):
             raise FailedPreconditionError(_OFF, url=str(location))
-    files = list(dict.fromkeys(file for location in locations for file in _files(location)))
-    total = sum(_sizes(file)[0] for file in files)
-    if total > sum(_folders().values()):
-        raise ResourceExhaustedError(
-            f"{format_size(total)} cannot fit in the disk cache; raise cache.disk_max_bytes"
-        )
     fetched_before = runtime.traffic.totals(None)["fetched_bytes"]
+    files = list(dict.fromkeys(file for location in locations for file in _files(location)))
+    total = _total_that_fits(files)
     with progress_bar("warm", total) as advance:
         for file in files:
             _read_whole(file, advance)
@@ -94,6 +91,21 @@ def warm(urls: tuple[str, ...]) -> None:
             "raise cache.disk_max_bytes, and check that the folder is writable and has room"
         )
     say(f"{len(files)} file(s), {format_size(total)} cached; downloaded {format_size(fetched)}")
+
+
+def _total_that_fits(files: list[Location]) -> int:
+    needed: Counter[tuple[str | None, int]] = Counter()
+    for file in files:
+        settings = runtime.settings.cache_for(file.scheme)
+        needed[settings.disk_dir, settings.disk_max_bytes] += _sizes(file)[0]
+    for (disk_dir, cap), nbytes in needed.items():
+        if nbytes > cap:
+            raise ResourceExhaustedError(
+                f"{format_size(nbytes)} cannot fit in a disk cache of {format_size(cap)}; "
+                "raise cache.disk_max_bytes",
+                url=disk_dir,
+            )
+    return needed.total()
 
 
 def _folders() -> dict["DiskFolder", int]:

@@ -1,15 +1,17 @@
 """`tensorquay config`: every effective setting and where it came from."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import click
 
 from tensorquay.cli._output import json_option, say, say_json, say_table
-from tensorquay.config._loading import build_settings, load_choices, setting_kind
+from tensorquay.config._loading import build_settings, load_choices, load_settings, setting_kind
 from tensorquay.config._settings import KINDS
-from tensorquay.config._sources import config_path
+from tensorquay.config._sources import config_path, nearest
+from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._redaction import HIDDEN, is_secret_name, redact
 
 
@@ -26,6 +28,7 @@ def config(as_json: bool) -> None:
     """Show every effective setting and where it came from, with secrets hidden."""
     path, rows = config_path(), list(_rows())
     exists = bool(path and os.path.exists(path))
+    _warn_of_unserved_schemes()
     if as_json:
         settings = {row.key: {"value": row.value, "source": row.source} for row in rows}
         say_json({"file": path, "file_exists": exists, "settings": settings})
@@ -33,6 +36,17 @@ def config(as_json: bool) -> None:
     say(f"file: {path or 'none'}{' (not present)' if path and not exists else ''}")
     say()
     say_table([(row.key, row.text, row.source) for row in rows], ("KEY", "VALUE", "SOURCE"))
+
+
+def _warn_of_unserved_schemes() -> None:
+    """Not an error, because a program may register the scheme itself."""
+    known = runtime.schemes()
+    for scheme in sorted(load_settings({}).filesystems.keys() - known):
+        warnings.warn(
+            f"filesystems.{scheme} has no effect unless a program registers that scheme or the "
+            f"table has a protocol; the nearest is {nearest(scheme, sorted(known))}",
+            stacklevel=1,
+        )
 
 
 def _rows() -> Iterator[_Row]:

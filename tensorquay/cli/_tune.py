@@ -1,7 +1,6 @@
 """`tensorquay tune`: finds the block size and capacity that suit a recorded workload."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from itertools import islice
 
@@ -13,12 +12,12 @@ from tensorquay.cache._trace import read_trace
 from tensorquay.cache._tuner import Outcome
 from tensorquay.cli._output import format_size, json_option, say, say_json, say_table
 from tensorquay.config import load_settings, parse_duration, parse_size
+from tensorquay.config._settings import BLOCK_SIZE
 from tensorquay.config._values import format_size as exact_size
 from tensorquay.plugin_api._errors import InvalidArgumentError
 
 _BAR_WIDTH = 40
 _CHART_RANGE = 10  # A bar is cut off at this many times the best, or the close ones look alike.
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 10, 1 << 30
 
 
 @click.command(context_settings={"show_default": True})
@@ -44,13 +43,12 @@ def tune(
     """
     settings = load_settings({})
     capacities = _tuner.capacities_up_to(parse_size(max_memory, "--max-memory"))
-    sizes = [parse_size(size, "--block-size") for size in block_sizes] or _tuner.BLOCK_SIZES
+    chosen = [BLOCK_SIZE.parse(size, "--block-size") for size in block_sizes]
+    sizes = set(filter(None, chosen or _tuner.BLOCK_SIZES))  # No cache is always tried.
     delay = parse_duration(latency, "--latency")
-    speed = parse_size(bandwidth.strip().removesuffix("/s"), "--bandwidth")
+    speed = parse_size(bandwidth.strip().lower().removesuffix("/s"), "--bandwidth")
     if not speed:
         raise InvalidArgumentError("--bandwidth must be more than 0")
-    if min(sizes) < _SMALLEST_BLOCK or max(sizes) > _LARGEST_BLOCK:
-        raise InvalidArgumentError("--block-size must be from 1KiB to 1GiB")
     events = list(islice(read_trace(trace), min(most + 1, sys.maxsize)))
     complete, events = len(events) <= most, events[:most]
     reads = [event for event in events if event.operation not in ("close", "prefetch")]
@@ -59,37 +57,36 @@ def tune(
             "the trace holds no reads; those of local files are recorded only if they are cached",
             url=trace,
         )
+    link = _tuner.Link(delay, speed)
     with tqdm(desc="block sizes", total=len(sizes), leave=False, disable=None) as bar:
-        outcomes = _tuner.explore(events, settings, sizes, capacities, bar.update)
+        outcomes = _tuner.explore(events, settings, link, sizes, capacities, bar.update)
     cache = settings.cache
-    now = _tuner.replay(events, settings, cache.block_size, cache.block_size and cache.max_bytes)
-    advice = _tuner.best(outcomes, delay, speed)
-
-    def seconds(outcome: Outcome) -> float:
-        return outcome.seconds(delay, speed)
-
-    def describe(outcome: Outcome) -> dict[str, object]:
-        return asdict(outcome) | {"hit_rate": outcome.hit_rate, "seconds": seconds(outcome)}
-
+    capacity = cache.max_bytes if cache.block_size else 0
+    now = _tuner.replay(events, settings, link, cache.block_size, capacity)
+    advice = _tuner.best(outcomes, link)
     if as_json:
         summary = {"reads": len(reads), "complete": complete, "toml": _toml(advice)}
-        results = {"current": describe(now), "advice": describe(advice)}
-        say_json(summary | results | {"outcomes": list(map(describe, outcomes))})
+        results = {"current": _describe(now), "advice": _describe(advice)}
+        say_json(summary | results | {"outcomes": list(map(_describe, outcomes))})
         return
     asked, files = sum(event.length for event in reads), len({event.file for event in reads})
     say(f"{len(reads):,} reads of {format_size(asked)} from {files:,} file(s)")
     if not complete:
         say(f"Only the first {most:,} events are replayed; --events raises that.")
     say()
-    _say_table(outcomes, seconds)
+    _say_table(outcomes)
     say()
-    say(f"Request time at {latency} and {bandwidth} (shorter is better)")
-    _say_chart(outcomes, advice, seconds)
+    say(f"Waiting time at {latency} and {bandwidth} (shorter is better)")
+    _say_chart(outcomes, advice)
     say()
     for label, outcome in (("Now", now), ("With the settings below", advice)):
         fetched = format_size(outcome.fetched_bytes)
-        say(f"# {label}: {outcome.requests:,} requests, {fetched}, {seconds(outcome):.1f} s")
+        say(f"# {label}: {outcome.requests:,} requests, {fetched}, {outcome.seconds:.2f} s")
     click.echo(_toml(advice), nl=False)
+
+
+def _describe(outcome: Outcome) -> dict[str, object]:
+    return asdict(outcome) | {"hit_rate": outcome.hit_rate}
 
 
 def _labels(outcome: Outcome) -> tuple[str, str]:
@@ -97,28 +94,26 @@ def _labels(outcome: Outcome) -> tuple[str, str]:
     return block_size, exact_size(outcome.max_bytes)
 
 
-def _say_table(outcomes: list[Outcome], seconds: Callable[[Outcome], float]) -> None:
+def _say_table(outcomes: list[Outcome]) -> None:
     rows = [
         (
             *_labels(it),
             f"{it.hit_rate:.1%}",
             f"{it.requests:,}",
             format_size(it.fetched_bytes),
-            f"{seconds(it):.1f} s",
+            f"{it.seconds:.2f} s",
         )
         for it in outcomes
     ]
-    header = ("BLOCK", "CAPACITY", "HIT RATE", "REQUESTS", "FETCHED", "REQUEST TIME")
+    header = ("BLOCK", "CAPACITY", "HIT RATE", "REQUESTS", "FETCHED", "WAITING")
     say_table(rows, header, right=range(len(header)))
 
 
-def _say_chart(
-    outcomes: list[Outcome], advice: Outcome, seconds: Callable[[Outcome], float]
-) -> None:
-    longest = min(max(map(seconds, outcomes)), _CHART_RANGE * seconds(advice)) or 1
+def _say_chart(outcomes: list[Outcome], advice: Outcome) -> None:
+    longest = min(max(it.seconds for it in outcomes), _CHART_RANGE * advice.seconds) or 1
     rows = []
     for outcome in outcomes:
-        width = max(1, round(_BAR_WIDTH * seconds(outcome) / longest))
+        width = max(1, round(_BAR_WIDTH * outcome.seconds / longest))
         bar = "#" * min(width, _BAR_WIDTH) + ">" * (width > _BAR_WIDTH)
         rows.append((*_labels(outcome), bar + "  <- advised" * (outcome is advice)))
     say_table(rows, right=(0, 1))

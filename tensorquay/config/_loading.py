@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorquay.config._settings import (
@@ -50,12 +51,11 @@ def _merge(old: Any, new: Any, key: Key) -> Any:
     if new is not None and setting_kind(key) is PATH:
         # Made absolute now, so that a later chdir does not move it.
         path = parse_path(new, _describe(key, _CONFIGURE))
-        return os.path.abspath(path) if path else False
+        return Path(os.path.abspath(path)) if path else False
     if not (_is_table(key) and isinstance(new, Mapping)):
         return new
     merged = dict(old or {})
-    for name, value in new.items():
-        child = _child(key, name, _CONFIGURE)
+    for child, value in _children(key, new, _CONFIGURE).items():
         merged[child[-1]] = _merge(merged.get(child[-1]), value, child)
     return {name: value for name, value in merged.items() if value is not None}
 
@@ -103,10 +103,7 @@ def _choices(key: Key, value: Any, source: str, folder: str = "") -> Iterator[tu
     if _is_table(key):
         if not isinstance(value, Mapping):
             raise _invalid(where, f"must be a table of settings, not a {type(value).__name__}")
-        children = [_child(key, name, source) for name in value]
-        for child, item in zip(children, value.values(), strict=True):
-            if children.count(child) > 1:
-                raise _invalid(_describe(child, source), "is set twice, in different spellings")
+        for child, item in _children(key, value, source).items():
             yield from _choices(child, item, source, folder)
         return
     if kind := setting_kind(key):
@@ -126,6 +123,16 @@ def _is_table(key: Key) -> bool:
 
 def setting_kind(key: Key) -> Kind | None:
     return KINDS[key[-2]][key[-1]] if len(key) == 4 or (key[1:] and key[0] in KINDS) else None
+
+
+def _children(parent: Key, table: Mapping[str, Any], source: str) -> dict[Key, Any]:
+    children: dict[Key, Any] = {}
+    for name, value in table.items():
+        child = _child(parent, name, source)
+        if child in children:
+            raise _invalid(_describe(child, source), "is set twice, in different spellings")
+        children[child] = value
+    return children
 
 
 def _child(parent: Key, name: object, source: str) -> Key:

@@ -15,9 +15,11 @@ class Kind(NamedTuple):
     parse: Callable[[object, str], Any]
     show: Callable[[Any], str]
 
-    def within(self, least: int, most: int | None = None) -> "Kind":
+    def within(self, least: int, most: int | None = None, *, or_off: bool = False) -> "Kind":
         def parse(value: object, source: str) -> Any:
             parsed = self.parse(value, source)
+            if or_off and not parsed:
+                return parsed
             if parsed < least or (most is not None and parsed > most):
                 bound = f"least {self.show(least)}" if parsed < least else f"most {self.show(most)}"
                 raise InvalidArgumentError(
@@ -29,6 +31,8 @@ class Kind(NamedTuple):
 
 
 SIZE = Kind(values.parse_size, values.format_size)
+# The floor catches a count of megabytes, as other tools take, that was typed without its unit.
+BLOCK_SIZE = SIZE.within(1024, GiB, or_off=True)
 COUNT = Kind(values.parse_count, str)
 DURATION = Kind(values.parse_duration, values.format_duration)
 TIME_LIMIT = Kind(lambda value, source: values.parse_duration(value, source) or None, DURATION.show)
@@ -44,7 +48,7 @@ class CacheSettings:
     """Sizes are in bytes and durations in seconds. 0 or None turns a feature off."""
 
     max_bytes: int = _setting(SIZE, 512 * MiB)
-    block_size: int = _setting(SIZE.within(0, GiB), MiB)
+    block_size: int = _setting(BLOCK_SIZE, MiB)
     max_readahead: int = _setting(SIZE, 64 * MiB)
     max_staleness: float = _setting(DURATION, 0.0)
     stat_ttl: float = _setting(DURATION, 0.0)

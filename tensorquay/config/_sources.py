@@ -94,8 +94,10 @@ def read_environment() -> Iterator[tuple[str, tuple[str, ...], object]]:
 def _refuse_if_ours(variable: str, section: str) -> None:
     """Other programs may set variables with our prefix, so only a near miss is an error."""
     known = [name.removeprefix(_PREFIX) for name in (*_VARIABLES, FILE_VARIABLE)]
-    cutoff = 0 if section in (*KINDS, "filesystems") else 0.75
-    if meant := nearest(variable.upper().removeprefix(_PREFIX), known, cutoff):
+    name = variable.upper().removeprefix(_PREFIX)
+    without_section = [it for it in known if it.partition("_")[2] == name]
+    is_ours = without_section or section in (*KINDS, "filesystems", "config")
+    if meant := nearest(name, without_section or known, 0 if is_ours else 0.75):
         raise InvalidArgumentError(
             f"unknown environment variable {variable}; the nearest valid one is {_PREFIX}{meant}",
             payload={"source": variable, "nearest": _PREFIX + meant},

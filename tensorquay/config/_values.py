@@ -12,6 +12,8 @@ from tensorquay.plugin_api._errors import InvalidArgumentError
 _OFF = ("off", "none", "no", "false", "never", "disabled")
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+"
 _TERM = re.compile(rf"({_NUMBER})\s*([a-z]*)\s*")
+_VARIABLE = re.compile(r"\$\{?(\w+)")
+_URL = re.compile(r"[\w+.-]{2,}:/")  # `Path` leaves one slash of the two.
 _LONGEST_VALUE = 100
 _LARGEST = 2**63 - 1
 _LONGEST_DURATION = 100 * 365 * 86400  # Sockets and locks cannot wait much longer.
@@ -61,15 +63,20 @@ def parse_count(value: object, source: str) -> int:
 
 
 def parse_path(value: object, source: str) -> str | None:
-    """A local path with `~` and `$NAME` expanded, or None for `off`."""
+    """A local path with `~` expanded, and in a string `$NAME` too, or None for `off`."""
     if _is_off(value) or value == "":
         return None
-    if isinstance(value, str | os.PathLike):
-        path = _unquoted(os.fsdecode(value)).removeprefix("file://")
-        if path and "\0" not in path and "://" not in path:
-            path = os.path.expanduser(os.path.expandvars(path))
-            if not path.startswith(("$", "~")):  # Left over from an unset variable or unknown user.
-                return path
+    path = os.fsdecode(value) if isinstance(value, os.PathLike) else ""
+    if isinstance(value, str):
+        path = os.path.expandvars(_unquoted(value).removeprefix("file://"))
+        if unset := _VARIABLE.search(path):
+            raise InvalidArgumentError(
+                f"{source}: the variable {unset[1]} is not set", payload={"source": source}
+            )
+    if path and "\0" not in path and not _URL.match(path):
+        path = os.path.expanduser(path)
+        if not path.startswith("~"):  # An unknown user.
+            return path
     raise _invalid(value, source, "a local path", "~/cache, /mnt/scratch/cache or off")
 
 

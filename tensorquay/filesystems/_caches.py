@@ -138,7 +138,7 @@ class Caches:
         blocks = [b for pool in self._all_pools() for b in pool.snapshot() if b.account in accounts]
         states = Counter(block.state for block in blocks)
         return Stats(
-            cached_bytes=sum(len(block.data) for block in blocks),
+            cached_bytes=sum(block.nbytes for block in blocks),
             blocks_by_state={state: states[state] for state in FetchState},
             requests=requests,
             fetched_bytes=fetched_bytes,

@@ -4,10 +4,10 @@ import io
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from tensorquay.filesystems._caches import CachedFile
+from tensorquay.filesystems._closing import ClosedOnExit
 from tensorquay.filesystems._pinned import PinnedFile
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.plugin_api._buffers import byte_view
@@ -18,7 +18,7 @@ REQUEST_BYTES = 8 << 20
 """A larger read is split into parallel requests, and does not displace what is cached."""
 
 
-class RandomAccessFile:
+class RandomAccessFile(ClosedOnExit):
     """Thread-safe. It survives `fork` and pickling, still reading the version that was opened."""
 
     def __init__(self, pinned: PinnedFile) -> None:
@@ -85,17 +85,6 @@ class RandomAccessFile:
         if cached is not None:
             cached.close()
         self._pinned.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
