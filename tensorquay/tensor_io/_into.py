@@ -9,10 +9,8 @@ from tensorquay.tensor_io._index import CheckpointIndex, Entry, FlatTree, Shape
 from tensorquay.tensor_io._materialize import Wishes
 from tensorquay.tensor_io._planner import ReadPlan
 from tensorquay.tensor_io._ranks._leaves import PerRank, division_of, is_divided
-from tensorquay.tensor_io._ranks._restore import RankView
+from tensorquay.tensor_io._ranks._restore import RankView, skip_other_ranks_rows
 from tensorquay.tensor_io._tree import Path, leaf_name, map_tree
-
-_WANTED_BYTES_PER_GAP_BYTE = 16
 
 
 def plan_into(
@@ -46,10 +44,8 @@ def plan_into(
             url=str(url),
             payload={"mismatches": problems},
         )
-    if box_sizes and any(map(is_divided, tensors.values())):
-        # The gaps between small boxes are the other ranks' rows, which every rank would download.
-        affordable = sum(box_sizes) // len(box_sizes) // _WANTED_BYTES_PER_GAP_BYTE
-        plan.widest_gap = min(plan.widest_gap, affordable)
+    if any(map(is_divided, tensors.values())):
+        skip_other_ranks_rows(plan, box_sizes)
     return tensors
 
 

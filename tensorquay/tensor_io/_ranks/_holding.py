@@ -12,7 +12,7 @@ from tensorquay.tensor_io._formats._pieces_writer import Part
 from tensorquay.tensor_io._formats._safetensors_writer import check_storable, dtype_name
 from tensorquay.tensor_io._frameworks import Described
 from tensorquay.tensor_io._index import Shape, TensorRef
-from tensorquay.tensor_io._limits import TENSOR_COUNT, element_count
+from tensorquay.tensor_io._limits import TENSOR_COUNT
 from tensorquay.tensor_io._outgoing import OutgoingTensor
 from tensorquay.tensor_io._ranks._leaves import PerRank, division_of, is_divided
 from tensorquay.tensor_io._state import claim_name, describe_leaf
@@ -48,9 +48,9 @@ class Holding:
     _first_parts: dict[Hashable, list[Part]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, state: Any, rank: int) -> "Holding":
+    def of(cls, state: Any, rank: int, path: Path = ()) -> "Holding":
         holding = cls(rank)
-        holding.tree = map_tree(state, holding._visit)
+        holding.tree = map_tree(state, holding._visit, path)
         return holding
 
     def _visit(self, path: Path, leaf: Any, is_own: bool = False) -> Any:
@@ -90,7 +90,7 @@ class Holding:
         assert described is not None
         if described.tensor.packing is not None:
             raise refusal(path, "a tensor of a packed type cannot be saved in pieces")
-        if element_count(shape, name, None):
+        if 0 not in shape:
             boxes = [
                 (start, described if view is local else describe_leaf(path, name, view))
                 for start, view in views

@@ -1,5 +1,6 @@
 """The leaves of a state that differ from rank to rank: Shard, DTensor and PerRank."""
 
+import math
 import operator
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from tensorquay.tensor_io._frameworks import framework_of
 from tensorquay.tensor_io._handle import TensorHandle
 from tensorquay.tensor_io._index import Shape
 from tensorquay.tensor_io._ranks._dtensor import local_boxes
+
+_MOST_ELEMENTS = 1 << 59
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,8 @@ def division_of(leaf: Any) -> Division:
     """Of a Shard or a DTensor. Raises TypeError, with the reason, if it is not a valid one."""
     if type(leaf) is not Shard:
         local = leaf.detach().to_local()
+        if hasattr(local, "wait"):  # The result of a collective that may still be running.
+            local = local.wait()
         return Division(tuple(leaf.shape), local, local_boxes(leaf, local))
     piece = leaf.piece
     if framework_of(piece) is None and not isinstance(piece, TensorHandle):
@@ -99,4 +104,6 @@ def division_of(leaf: Any) -> Division:
         min(at, whole) < 0 or (at + size > whole and not is_empty) for at, size, whole in axes
     ):
         raise TypeError(f"a piece of shape {sizes} at {start} does not fit in the shape {shape}")
+    if math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
+        raise TypeError(f"the shape {shape} is too large for any tensor")
     return Division(shape, piece, [] if is_empty else [(start, piece)])

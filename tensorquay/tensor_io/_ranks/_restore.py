@@ -1,6 +1,6 @@
 """What a load does beyond reading: agrees on one version, and deals out the PerRank values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,32 +8,40 @@ from xxhash import xxh3_64
 
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._errors import AbortedError
+from tensorquay.tensor_io import _tree_codec
 from tensorquay.tensor_io._formats import _pieces
 from tensorquay.tensor_io._formats._sharded_index import is_our_shard_name
 from tensorquay.tensor_io._index import CheckpointIndex, TensorRef
+from tensorquay.tensor_io._planner import ReadPlan
 from tensorquay.tensor_io._ranks._coordinator import Operation
 from tensorquay.tensor_io._ranks._leaves import PerRank
 from tensorquay.tensor_io._source import Source
 from tensorquay.tensor_io._tree import Path, RankValues, leaf_name, map_tree
+
+_WANTED_BYTES_PER_GAP_BYTE = 16
 
 
 def require_one_version(operation: Operation, index: CheckpointIndex, url: object) -> None:
     """A save that lands while the ranks open the index would give each a different model."""
     if operation.world_size == 1:
         return
-    version = _fingerprint(index)
+    version = fingerprint(index)
     if operation.rank == 0:
         operation.set("version", version)
     elif operation.get("version", 0) != version:
-        raise AbortedError(
-            f"rank {operation.rank} and rank 0 opened different checkpoints: it was replaced "
-            "while they were opening it, or their URLs differ; load it again",
-            url=str(url),
-        )
+        raise different_versions(operation.rank, url)
     operation.barrier()
 
 
-def _fingerprint(index: CheckpointIndex) -> bytes:
+def different_versions(rank: int, url: object) -> AbortedError:
+    return AbortedError(
+        f"ranks 0 and {rank} opened different checkpoints: it was replaced while they were "
+        "opening it, or their URLs differ; load it again",
+        url=str(url),
+    )
+
+
+def fingerprint(index: CheckpointIndex) -> bytes:
     """Equal for copies of one checkpoint, wherever each rank keeps its own."""
     running, files = xxh3_64(), set()
     for name, entry in index.entries.items():
@@ -41,6 +49,14 @@ def _fingerprint(index: CheckpointIndex) -> bytes:
         for piece in entry.pieces:
             running.update(piece.digests)
             files.add(piece.file)
+
+    def add_value(path: Path, leaf: Any) -> None:
+        if type(leaf) is RankValues:
+            map_tree(leaf.values, add_value, path)
+        elif _tree_codec.is_plain_value(leaf):
+            running.update(repr((leaf_name(path), _tree_codec.encode(leaf))).encode())
+
+    map_tree(index.tree, add_value)
     running.update(" ".join(sorted(filter(is_our_shard_name, (f.name for f in files)))).encode())
     return running.digest()
 
@@ -80,6 +96,12 @@ def with_tensors(tree: Any, tensors: Mapping[str, Any]) -> Any:
         return PerRank(values[0]) if type(leaf) is _Own else PerRank._of_all_ranks(values)
 
     return map_tree(tree, fill)
+
+
+def skip_other_ranks_rows(plan: ReadPlan, box_sizes: Sequence[int]) -> None:
+    """They are the gaps between this rank's boxes, which are cheap only beside large boxes."""
+    mean = sum(box_sizes) // max(len(box_sizes), 1)
+    plan.widest_gap = min(plan.widest_gap, mean // _WANTED_BYTES_PER_GAP_BYTE)
 
 
 def open_shards(source: Source, index: CheckpointIndex, names: Iterable[str]) -> None:

@@ -51,7 +51,6 @@ class StoreCoordinator:
     def __init__(self, store: Store, rank: int, world_size: int, timeout: float) -> None:
         self.rank, self.world_size, self.timeout = rank, world_size, timeout
         self._store = store
-        self._grace = min(_GRACE_SECONDS, timeout)
         self._numbers = itertools.count()
         self._operations: dict[int, _Progress] = {}
         with self._reaching_the_store():
@@ -96,7 +95,7 @@ class StoreCoordinator:
             self._store.add(arrived, 1)
             self._set_own(operation, mark, b"")  # Second, so one that dies between is named.
             self.keep_alive(operation)
-            self._wait(operation, lambda: self._store.add(arrived, 0) >= enough, absentees)
+            self._wait(operation, lambda: self._count(arrived) >= enough, absentees)
 
     def keep_alive(self, operation: int) -> None:
         with self._reaching_the_store():
@@ -128,26 +127,30 @@ class StoreCoordinator:
     def __repr__(self) -> str:
         return f"<Coordinator, rank {self.rank} of {self.world_size}>"
 
+    @property
+    def _grace(self) -> float:
+        return min(_GRACE_SECONDS, self.timeout)
+
     def _see_the_others_out(self, operation: int) -> bool:
         """Whether nobody needs rank 0's keys any more. Its process may also hold the store."""
         failure = self._failure(operation)
         expected = self.world_size - 1 - len((failure or {}).get("ranks", ()))
         left = self._key(operation, "left")
         polls = self._polls(self._grace)
-        return any(self._store.add(left, 0) >= expected for _ in polls) or failure is not None
+        return any(self._count(left) >= expected for _ in polls) or failure is not None
 
     def _wait(
         self, operation: int, is_done: Callable[[], bool], absentees: Callable[[], list[int]]
     ) -> None:
-        pulse, deadline = -1, 0.0
+        pulse, last_sign = -1, 0.0
         for _ in self._polls(float("inf")):
             if is_done():
                 return
             check_cancelled()
             self._raise_failure(operation)
-            if pulse != (pulse := self._store.add(self._key(operation, "pulse"), 0)):
-                deadline = time.monotonic() + self.timeout
-            if (late := time.monotonic() - deadline) < 0:
+            if pulse != (pulse := self._count(self._key(operation, "pulse"))):
+                last_sign = time.monotonic()
+            if (late := time.monotonic() - last_sign - self.timeout) < 0:
                 continue
             # One rank looks for the missing ones, unless it goes missing itself.
             is_first = self._store.add(self._key(operation, "searching"), 1) == 1
@@ -210,10 +213,12 @@ class StoreCoordinator:
         reply_key, prefix = f"tensorquay/reply/{os.urandom(8).hex()}", b""
         hellos, missing = [reply_key], [0]
         for _ in self._polls(self.timeout + self._grace):
+            # In this order: an invitation seen after the reply would be the next coordinator's.
+            seen = self._peek("tensorquay/invitation")
             if (reply := self._peek(reply_key)) is not None:
                 missing = json.loads(reply)
                 break
-            if (seen := self._peek("tensorquay/invitation")) not in (None, prefix):
+            if seen not in (None, prefix):
                 prefix = seen or b""
                 hellos.append(f"{prefix.decode()}/hello/{self.rank}")
                 self._store.set(hellos[-1], reply_key.encode())
@@ -237,6 +242,10 @@ class StoreCoordinator:
         """In one step, since a key may be deleted between `check` and `get`, which then blocks."""
         value = self._store.compare_set(key, _ABSENT, _ABSENT)
         return None if value == _ABSENT else value
+
+    def _count(self, key: str) -> int:
+        """Adding 0 would be a write, and a store in a file grows with each."""
+        return int(self._peek(key) or 0)
 
     @contextmanager
     def _reaching_the_store(self) -> Iterator[None]:
