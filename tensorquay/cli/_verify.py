@@ -1,13 +1,23 @@
 """`tensorquay verify`."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import click
 
 from tensorquay.cli._output import format_size, json_option, say, say_json
-from tensorquay.plugin_api._errors import DataLossError, Error, FailedPreconditionError
+from tensorquay.filesystems._runtime import runtime
+from tensorquay.plugin_api._errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
+)
 from tensorquay.plugin_api._redaction import redact
 from tensorquay.tensor_io._checkpoint import open_checkpoint
+from tensorquay.tensor_io._steps import Run
 
 _WORDS = {"ok": "ok", "damaged": "DAMAGED", "unverified": "NOT VERIFIED", "error": "ERROR"}
 
@@ -18,11 +28,13 @@ _WORDS = {"ok": "ok", "damaged": "DAMAGED", "unverified": "NOT VERIFIED", "error
 def verify(urls: tuple[str, ...], as_json: bool) -> None:
     """Read checkpoints whole, and compare them with their checksums.
 
+    The URL of a training run stands for all of its steps.
     The exit status is 1 if one is damaged, else 2 if one has no checksums or cannot be read.
     """
+    runtime.configure({"cache": {"disk_max_bytes": 0}})  # A good copy would hide a bad original.
     results = []
-    for url in urls:
-        results.append(result := {"url": redact(url), **_check(url)})
+    for result in chain.from_iterable(map(_results, urls)):
+        results.append(result)
         if not as_json:
             say(f"{result['url']}: {_WORDS[result['status']]}: {result['message']}")
     if as_json:
@@ -32,17 +44,33 @@ def verify(urls: tuple[str, ...], as_json: bool) -> None:
         click.get_current_context().exit(1 if "damaged" in statuses else 2)
 
 
-def _check(url: str) -> dict[str, Any]:
+def _results(url: str) -> Iterator[dict[str, Any]]:
+    """Of a checkpoint, or else of each step of a run."""
     try:
-        with open_checkpoint(url) as checkpoint:
-            checkpoint.verify(progress=True)
-            size = format_size(sum(handle.nbytes for handle in checkpoint.values()))
-            return {"status": "ok", "message": f"{len(checkpoint)} tensor(s), {size}"}
+        yield {"url": redact(url), **_check(url)}
     except Error as error:
-        tensor, message = error.payload.get("tensor"), str(error).removeprefix(f"{redact(url)}: ")
-        if isinstance(error, DataLossError):
-            return {"status": "damaged", "message": message, "file": error.url, "tensor": tensor}
-        if isinstance(error, FailedPreconditionError) and tensor is not None:
-            message = "it has no checksums, so only its index and its sizes were checked"
-            return {"status": "unverified", "message": message}
-        return {"status": "error", "message": message}
+        steps = []
+        if isinstance(error, NotFoundError):
+            with suppress(Error):
+                steps = Run(runtime.locate(url), None).steps()
+        for step in steps:
+            yield from _results(step.index_file.parent.url)
+        if not steps:
+            yield {"url": redact(url), **_describe(error, url)}
+
+
+def _check(url: str) -> dict[str, Any]:
+    with open_checkpoint(url) as checkpoint:
+        checkpoint.verify(progress=True)
+        size = format_size(sum(handle.nbytes for handle in checkpoint.values()))
+        return {"status": "ok", "message": f"{len(checkpoint)} tensor(s), {size}"}
+
+
+def _describe(error: Error, url: str) -> dict[str, Any]:
+    tensor, message = error.payload.get("tensor"), str(error).removeprefix(f"{redact(url)}: ")
+    if isinstance(error, DataLossError):
+        return {"status": "damaged", "message": message, "file": error.url, "tensor": tensor}
+    if isinstance(error, FailedPreconditionError) and tensor is not None:
+        message = "it has no checksums, so only its index and its sizes were checked"
+        return {"status": "unverified", "message": message}
+    return {"status": "error", "message": message}

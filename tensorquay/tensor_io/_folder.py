@@ -202,8 +202,9 @@ class FolderAttempt:
                 self._backend.stat(self.folder.child(name).path)
         except NotFoundError as cause:
             raise AbortedError(
-                f"the shard {name} was deleted before the save could commit; save again. "
-                "If `tensorquay gc` did that, give it a longer --older-than",
+                f"the shard {name} is missing, so the save was not committed. If `tensorquay gc` "
+                "deleted it, give that a longer --older-than; with several ranks, all must write "
+                "to the same shared storage",
                 url=str(self.folder),
             ) from cause
 

@@ -70,9 +70,12 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
             ]
             leftovers += _leftover_files(folder, entries)
             # Listed again, and read last, so that a commit made meanwhile is seen.
-            for name in _entries(folder, storage_options) if leftovers else entries:
-                if ".index.json" in name and not is_temporary_name(name):
+            for name in _index_names(_entries(folder, storage_options) if leftovers else entries):
+                try:
                     named |= _named_by(folder.child(name), storage_options)
+                except DataLossError:
+                    if leftovers:  # Otherwise it may well be no checkpoint's index.
+                        raise
         except Error as error:
             yield Findings(folder, problem=error)
         else:
@@ -89,6 +92,11 @@ def _entries(folder: Location, storage_options: Options) -> dict[str, FileStat]:
         return fs.scandir(folder.url, storage_options=storage_options)
     except NotFoundError:
         return {}
+
+
+def _index_names(entries: dict[str, FileStat]) -> list[str]:
+    files = (name for name, stat in entries.items() if not stat.is_directory)
+    return [name for name in files if ".index.json" in name and not is_temporary_name(name)]
 
 
 def _unfinished_uploads(top: Location, storage_options: Options) -> dict[str, list[Leftover]]:

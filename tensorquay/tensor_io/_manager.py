@@ -15,6 +15,7 @@ from tensorquay.plugin_api._errors import (
     Code,
     DataLossError,
     Error,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
 )
@@ -27,7 +28,7 @@ from tensorquay.tensor_io._names import Names
 from tensorquay.tensor_io._progress import ProgressOption
 from tensorquay.tensor_io._ranks._coordinator import Coordinator, Operation, failing_together
 from tensorquay.tensor_io._retention import Retention, readable, whole_number
-from tensorquay.tensor_io._save import PreparedSave, prepare_save
+from tensorquay.tensor_io._save import Prepared, prepare_save
 from tensorquay.tensor_io._save_async import check_progress, start_in_background
 from tensorquay.tensor_io._steps import METRICS_KEY, Run, Step, encode_metrics
 from tensorquay.tensor_io._target import Target
@@ -84,9 +85,13 @@ class CheckpointManager:
     ) -> None:
         """Commits a step, replacing any of that number, and then deletes the surplus ones."""
         prepared, write = self._prepare(step, state, metrics, metadata, progress)
-        self._lane.drain()
-        with self._lane.in_turn(prepared.target, self._coordinator):
-            write()
+        try:
+            self._lane.drain()
+            with self._lane.in_turn(prepared.target, self._coordinator):
+                write()
+        except BaseException as error:
+            prepared.abandon(error)
+            raise
 
     def save_async(
         self,
@@ -166,7 +171,7 @@ class CheckpointManager:
 
     def _prepare(
         self, step: Any, state: Any, metrics: Any, metadata: Any, progress: ProgressOption
-    ) -> tuple[PreparedSave, Callable[[], None]]:
+    ) -> tuple[Prepared, Callable[[], None]]:
         with failing_together(self._coordinator):
             number = whole_number("step", step, 0)
             stored_metrics = {} if metrics is None else {METRICS_KEY: encode_metrics(metrics)}
@@ -268,4 +273,6 @@ class CheckpointManager:
                 checkpoint.verify(progress=lambda done, total: operation.note_progress())
         except (DataLossError, NotFoundError):
             return False
+        except FailedPreconditionError as error:  # Without checksums, no damage is known.
+            return "tensor" in error.payload
         return True

@@ -10,7 +10,7 @@ from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._background import Lane, default_lane
 from tensorquay.tensor_io._progress import ProgressOption, reporting
 from tensorquay.tensor_io._ranks._coordinator import Coordinator, failing_together
-from tensorquay.tensor_io._save import PreparedSave, prepare_save
+from tensorquay.tensor_io._save import Prepared, prepare_save
 from tensorquay.tensor_io._target import Target
 
 
@@ -47,7 +47,7 @@ def save_async(
 
 
 def start_in_background(
-    lane: Lane, prepared: PreparedSave, coordinator: Coordinator | None, write: Callable[[], None]
+    lane: Lane, prepared: Prepared, coordinator: Coordinator | None, write: Callable[[], None]
 ) -> Future[None]:
     try:
         future = lane.start(prepared.target, coordinator, prepared.tensors, write)

@@ -1,0 +1,375 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import Future
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorquay as tq
+from tensorquay.tensor_io import _background, _snapshot
+from tensorquay.tensor_io._outgoing import STAGING_BYTES, OutgoingTensor
+from tests.support.requirements import need_module
+from tests.support.saves import PATIENCE, Gate, hooked, state, version_of
+
+
+@pytest.fixture
+def release_when_waited_for(monkeypatch):
+    """Opens a gate only once a later save waits for the held one."""
+
+    def arrange(gate):
+        wait = _background._Save._wait
+        monkeypatch.setattr(_background._Save, "_wait", lambda s: (gate.release.set(), wait(s)))
+
+    return arrange
+
+
+def failing_save(tmp_path):
+    """A future that has failed, and that nobody has looked at."""
+    gate, done = Gate(error=tq.PermissionDeniedError("no entry")), threading.Event()
+    future = tq.save_async(hooked(tmp_path / "failed", gate), state(0))
+    future.add_done_callback(lambda _: done.set())
+    gate.release.set()
+    assert done.wait(PATIENCE)
+    return future
+
+
+@pytest.mark.parametrize("name", ["folder", "w.safetensors", "w.npz"])
+def test_changing_the_state_after_the_call_does_not_change_the_checkpoint(tmp_path, name):
+    gate = Gate("new_writable_file")
+    live, metadata = {"w": np.arange(6.0), "seen": [1]}, {"note": "first"}
+    future = tq.save_async(hooked(tmp_path / name, gate), live, metadata=metadata)
+    live["w"][:] = -1
+    live["seen"].append(2)
+    metadata["note"] = "second"
+    assert isinstance(future, Future)
+    assert not future.done()
+    assert not future.cancel()
+    gate.release.set()
+    assert future.result() is None
+    loaded = tq.load(tmp_path / name)
+    assert (loaded["w"].tolist(), loaded["seen"]) == ([0, 1, 2, 3, 4, 5], [1])
+    with tq.open_checkpoint(tmp_path / name) as checkpoint:
+        assert checkpoint.metadata["note"] == "first"
+
+
+def test_it_writes_the_same_bytes_as_save_for_every_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr(_snapshot, "_HOST_BOX_BYTES", 40)
+    base = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    tensors = {
+        "odd": np.arange(3, dtype=np.uint8),
+        "plain": base,
+        "tied": base,
+        "transposed": base.T,
+        "strided": base[::-1, ::2],
+        "swapped": base.astype(">f8"),
+        "bfloat16": base.astype(ml_dtypes.bfloat16),
+        "scalar": np.array(7),
+        "empty": np.zeros((0, 3)),
+    }
+    for number, tree in enumerate([tensors, {}, {"empty": tensors["empty"]}, {"step": 3}]):
+        now, later = (tmp_path / f"{when}{number}.safetensors" for when in ("now", "later"))
+        tq.save(now, tree)
+        tq.save_async(later, tree).result()
+        assert later.read_bytes() == now.read_bytes()
+
+
+def test_torch_tensors_are_snapshotted_and_stay_tied(tmp_path):
+    torch = need_module("torch")
+    weight, gate = torch.nn.Parameter(torch.ones(3, 2, dtype=torch.bfloat16)), Gate("stat")
+    future = tq.save_async(hooked(tmp_path, gate), {"in": weight, "out": weight})
+    weight.data.zero_()
+    gate.release.set()
+    future.result()
+    loaded = tq.load(tmp_path)
+    assert loaded["in"] is loaded["out"]
+    assert torch.equal(loaded["in"], torch.ones(3, 2, dtype=torch.bfloat16))
+
+
+def test_a_tensor_that_is_not_in_host_memory_is_fetched_in_bounded_boxes():
+    values, fetched = np.arange(3 << 20).reshape(2, -1), []
+
+    def fetch(box):
+        fetched.append(values[box].nbytes)
+        return values[box].copy()
+
+    tensor = OutgoingTensor("w", values.dtype, values.shape, fetch)
+    _snapshot.snapshot([tensor], None)
+    assert np.array_equal(tensor.source, values)
+    assert sum(fetched) == values.nbytes
+    assert max(fetched) <= STAGING_BYTES
+
+
+def test_staging_memory_is_allocated_again_only_for_a_larger_state(tmp_path, monkeypatch):
+    sizes, allocate = [], _snapshot._allocate
+    monkeypatch.setattr(_snapshot, "_allocate", lambda n: sizes.append(n) or allocate(n))
+    run = tq.CheckpointManager(tmp_path)
+    for step, size in enumerate([1024, 1024, 64, 1024, 2048, 1024]):
+        run.save_async(step, {"w": np.full(size, step, np.uint8)})
+    run.wait()
+    assert sizes == [1024, 2048]
+    assert [set(run.load(step)["w"].tolist()) for step in range(6)] == [{n} for n in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("tree", "options"),
+    [
+        ({"w": object()}, {}),
+        (state(0), {"format": "parquet"}),
+        (state(0), {"metadata": {"step": 3}}),
+        (state(0), {"max_shard_size": "big"}),
+        (state(0), {"progress": "yes"}),
+        (state(0), {"coordinator": 0}),
+    ],
+)
+def test_a_bad_state_or_option_raises_at_once(tmp_path, tree, options):
+    with pytest.raises(tq.InvalidArgumentError):
+        tq.save_async(tmp_path / "x", tree, **options)
+    assert os.listdir(tmp_path) == []
+
+
+def test_progress_is_reported(tmp_path):
+    calls = []
+    tq.save_async(tmp_path, state(1), progress=lambda *call: calls.append(call)).result()
+    assert calls[-1] == (128, 128)
+
+
+def test_a_save_waits_for_the_previous_one_so_none_pile_up(tmp_path, release_when_waited_for):
+    gate = Gate()
+    first = tq.save_async(hooked(tmp_path / "1", gate), state(1))
+    release_when_waited_for(gate)
+    second = tq.save_async(tmp_path / "2", state(2))
+    assert first.done()
+    second.result()
+    assert [version_of(tq.load(tmp_path / name)) for name in "12"] == [1, 2]
+
+
+def _by_writer(run, tree):
+    with tq.CheckpointWriter(run / "step-00000001") as writer:
+        for name, tensor in tree.items():
+            writer.add(name, tensor)
+
+
+@pytest.mark.parametrize(
+    "save_later",
+    [
+        lambda run, tree: tq.save(run / "step-00000001", tree),
+        lambda run, tree: tq.save(f"{run}/../{run.name}/step-00000001/", tree),
+        lambda run, tree: tq.CheckpointManager(run).save(1, tree),
+        lambda run, tree: tq.CheckpointManager(run).save_async(1, tree).result(),
+        _by_writer,
+    ],
+    ids=["save", "another spelling", "manager", "manager in the background", "writer"],
+)
+def test_a_later_save_to_the_same_place_is_not_overtaken(
+    tmp_path, release_when_waited_for, save_later
+):
+    gate, folder = Gate(), tmp_path / "step-00000001"
+    earlier = tq.save_async(hooked(folder, gate), state(1))
+    release_when_waited_for(gate)
+    save_later(tmp_path, state(2))
+    gate.release.set()
+    earlier.result()
+    assert version_of(tq.load(folder)) == 2
+
+
+def test_a_slow_background_save_does_not_hold_up_saves_elsewhere(tmp_path):
+    gate = Gate()
+    slow = tq.save_async(hooked(tmp_path / "slow", gate), state(1))
+    tq.save(tmp_path / "quick", state(2))
+    tq.CheckpointManager(tmp_path / "run").save_async(3, state(3)).result()
+    assert not slow.done()
+    gate.release.set()
+    slow.result()
+    assert version_of(tq.load(tmp_path / "slow")) == 1
+
+
+def test_a_callback_may_start_the_next_save(tmp_path):
+    gate, chained = Gate(), Future()
+    first = tq.save_async(hooked(tmp_path, gate), state(1))
+    first.add_done_callback(lambda _: chained.set_result(tq.save_async(tmp_path, state(2))))
+    gate.release.set()
+    chained.result(PATIENCE).result()
+    assert version_of(tq.load(tmp_path)) == 2
+
+
+def test_an_error_taken_from_the_future_is_not_raised_again(tmp_path):
+    with pytest.raises(tq.PermissionDeniedError, match="no entry"):
+        failing_save(tmp_path).result()
+    assert isinstance(failing_save(tmp_path).exception(), tq.PermissionDeniedError)
+    tq.save(tmp_path / "next", state(1))
+    tq.save_async(tmp_path / "next", state(2)).result()
+
+
+@pytest.mark.parametrize("save", [tq.save, tq.save_async])
+def test_an_unseen_error_is_raised_once_by_the_next_save_which_still_happens(tmp_path, save):
+    failing_save(tmp_path)
+    with pytest.raises(tq.PermissionDeniedError, match="no entry") as raised:
+        save(tmp_path / "next", state(1))
+    assert "background save" in raised.value.__notes__[0]
+    tq.save_async(tmp_path / "last", state(2)).result()
+    assert version_of(tq.load(tmp_path / "next")) == 1
+
+
+_PRELUDE = """
+import atexit, multiprocessing, os, signal, sys, threading
+import tensorquay as tq
+from tensorquay.tensor_io import _background
+from tests.support.saves import Gate, hooked, state
+
+url, gate = sys.argv[1], Gate("stat")
+wait = _background._Save._wait
+
+def hold_until_exit():
+    _background._Save._wait = lambda save: (gate.release.set(), wait(save))
+"""
+
+
+def run_program(tmp_path, url, body):
+    program = tmp_path / "program.py"
+    program.write_text(_PRELUDE + textwrap.dedent(body))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", program, str(url)]
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+
+
+@pytest.mark.parametrize("storage", ["local", "s3"])
+def test_a_save_finishes_before_the_interpreter_exits(request, tmp_path, monkeypatch, storage):
+    url = tmp_path / "x"
+    if storage == "s3":
+        s3 = request.getfixturevalue("s3")
+        url = f"{s3.url}/x"
+        # A name is looked up on a thread pool.
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint.replace("127.0.0.1", "localhost"))
+    body = """
+        tq.save_async(hooked(url, gate), state(1), max_shard_size=64)
+        hold_until_exit()
+    """
+    result = run_program(tmp_path, url, body)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert version_of(tq.load(url)) == 1
+
+
+def test_a_plugin_can_still_use_a_thread_pool_while_the_program_exits(tmp_path):
+    body = """
+        def on_a_pool(call, proceed):
+            if call.operation in ("init", "cleanup"):
+                return proceed()
+            from concurrent.futures import ThreadPoolExecutor
+            with ThreadPoolExecutor(1) as pool:
+                return gate(call, lambda: pool.submit(proceed).result())
+
+        tq.save_async(hooked(url, on_a_pool), state(1))
+        hold_until_exit()
+        raise SystemExit(3)
+    """
+    result = run_program(tmp_path, tmp_path / "x", body)
+    assert (result.returncode, result.stderr) == (3, "")
+    assert version_of(tq.load(tmp_path / "x")) == 1
+
+
+def test_a_save_begun_by_an_exit_handler_finishes(tmp_path):
+    result = run_program(tmp_path, tmp_path / "x", "atexit.register(tq.save_async, url, state(1))")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert version_of(tq.load(tmp_path / "x")) == 1
+
+
+def test_an_unseen_error_is_printed_once_at_exit_and_fails_the_program(tmp_path):
+    body = """
+        log = open(url + ".log", "w")
+        log.write("still in a buffer")
+        atexit.register(print, "handler ran", flush=True)
+        gate.error = tq.PermissionDeniedError("no " + "entry")
+        tq.save_async(hooked(url, gate), state(1))
+        hold_until_exit()
+    """
+    result = run_program(tmp_path, tmp_path / "x", body)
+    assert (result.returncode, result.stdout) == (120, "handler ran\n")
+    assert result.stderr.count("no entry") == 1
+    assert "the background save to" in result.stderr
+    assert (tmp_path / "x.log").read_text() == "still in a buffer"
+
+
+def test_an_error_that_an_exit_handler_takes_is_not_printed(tmp_path):
+    body = """
+        gate.error = tq.PermissionDeniedError("no entry")
+        future = tq.save_async(hooked(url, gate), state(1))
+        atexit.register(lambda: print(future.exception().code.name))
+        hold_until_exit()
+    """
+    result = run_program(tmp_path, tmp_path / "x", body)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "PERMISSION_DENIED\n", "")
+
+
+def test_ctrl_c_at_exit_gives_the_save_up_and_keeps_the_old_checkpoint(tmp_path):
+    tq.save(tmp_path / "x", state(1))
+    body = """
+        def interrupt(save):
+            hold_until_exit()
+            signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        tq.save_async(hooked(url, gate), state(2))
+        _background._Save._wait = interrupt
+    """
+    result = run_program(tmp_path, tmp_path / "x", body)
+    assert result.returncode == 120
+    assert "cancelled" in result.stderr
+    assert version_of(tq.load(tmp_path / "x")) == 1
+    assert len(os.listdir(tmp_path / "x")) == 2
+
+
+def test_a_forked_child_neither_waits_for_nor_finishes_its_parents_save(tmp_path):
+    body = """
+        future = tq.save_async(hooked(url, gate), state(1))
+        gate.reached.wait()
+        if (child := os.fork()) == 0:
+            print(future.exception().code.name)
+            tq.save_async(url + "-child", state(2))
+            sys.exit()
+        print(os.waitpid(child, 0)[1], os.path.exists(url))
+        gate.release.set()
+    """
+    result = run_program(tmp_path, tmp_path / "x", body)
+    assert (result.stdout, result.stderr) == ("FAILED_PRECONDITION\n0 False\n", "")
+    assert [version_of(tq.load(tmp_path / name)) for name in ("x", "x-child")] == [1, 2]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_multiprocessing_child_finishes_its_saves_and_reports_failures(tmp_path, method):
+    body = f"""
+        def work():
+            tq.CheckpointManager(__file__ + "/in a file").save_async(1, state(1))
+            tq.save_async(hooked(url, gate), state(1))
+            hold_until_exit()
+
+        if __name__ == "__main__":
+            multiprocessing.get_context({method!r}).Process(target=work).start()
+    """
+    result = run_program(tmp_path, tmp_path / "x", body)
+    assert result.stderr.count("the background save to") == 1
+    assert version_of(tq.load(tmp_path / "x")) == 1
+
+
+def test_a_signal_handler_may_save_while_a_snapshot_is_being_taken(tmp_path, monkeypatch):
+    run, copy = tq.CheckpointManager(tmp_path), _snapshot._copy
+    run.save_async(0, state(0)).result()
+
+    def interrupted_copy(batch):
+        monkeypatch.setattr(_snapshot, "_copy", copy)
+        copy(batch)
+        signal.raise_signal(signal.SIGUSR1)
+
+    monkeypatch.setattr(_snapshot, "_copy", interrupted_copy)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: run.save_async(2, state(2)))
+    try:
+        run.save_async(1, state(1)).result()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert [version_of(run.load(step)) for step in run.steps()] == [0, 1, 2]
