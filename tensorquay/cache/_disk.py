@@ -9,7 +9,7 @@ import hashlib
 import os
 import struct
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import xxhash
@@ -40,7 +40,7 @@ class DiskFile:
 
     def fill(self, buffers: Mapping[int, memoryview], fetch: Fetch) -> None:
         """Fills each block's buffer from disk, or else fetches and stores it, once per machine."""
-        pending = [index for index in sorted(buffers) if not self.read(index, buffers[index])]
+        pending = [index for index in sorted(buffers) if not self.read(index, [buffers[index]])]
         pauses, progressed_at = backoff(), time.monotonic()
         while pending:
             insist = time.monotonic() - progressed_at > self._patience
@@ -51,13 +51,16 @@ class DiskFile:
             else:
                 next(pauses)
 
-    def read(self, index: int, buffer: memoryview, *, settled: bool = False) -> bool:
-        """Whether a sound block was there. `settled` says that nobody can be writing it now."""
+    def read(self, index: int, parts: Sequence[memoryview], *, settled: bool = False) -> bool:
+        """Fills `parts`, which make up a block, and gives whether a sound one was there.
+
+        `settled` says that nobody can be writing it now.
+        """
         name, header = self._name(index), bytearray(_HEADER.size)
         try:
             descriptor = self._folder.open_block(name)
             try:
-                count = os.readv(descriptor, [header, buffer])
+                count = os.readv(descriptor, [header, *parts])
                 with suppress(OSError):
                     os.utime(descriptor)  # Eviction goes by this time.
             finally:
@@ -65,7 +68,8 @@ class DiskFile:
         except OSError:
             return False
         fetched_ns = _HEADER.unpack(header)[1]
-        if count != len(header) + len(buffer) or header != _header(name, fetched_ns, buffer):
+        is_whole = count == len(header) + sum(map(len, parts))
+        if not is_whole or header != _header(name, fetched_ns, parts):
             self._account.disk_errors += settled
             return False
         if 0 < self._account.max_staleness < abs(time.time_ns() - fetched_ns) / 1e9:
@@ -91,7 +95,7 @@ class DiskFile:
         holder = object()
         try:
             mine = [index for index in pending if self._try_lock(index, holder) or insist]
-            missing = [i for i in mine if not self.read(i, buffers[i], settled=True)]
+            missing = [i for i in mine if not self.read(i, [buffers[i]], settled=True)]
             for run in adjacent_runs(missing, len(missing)):
                 self._account.disk_misses += len(run)
                 fetch(run.start * self._block_size, [buffers[index] for index in run])
@@ -112,7 +116,7 @@ class DiskFile:
 
     def _store(self, index: int, data: memoryview) -> None:
         name = self._name(index)
-        header = _header(name, time.time_ns(), data)
+        header = _header(name, time.time_ns(), [data])
         try:
             length = len(header) + len(data)
             descriptor, evicted = self._folder.create_block(name, length, self.max_bytes)
@@ -135,6 +139,8 @@ class DiskFile:
         return f"{self._digest}-{index}.block"
 
 
-def _header(name: str, fetched_ns: int, data: memoryview) -> bytes:
-    seed = xxhash.xxh3_64_intdigest(f"{name} {fetched_ns}".encode())
-    return _HEADER.pack(_MAGIC, fetched_ns, xxhash.xxh3_64_intdigest(data, seed))
+def _header(name: str, fetched_ns: int, parts: Sequence[memoryview]) -> bytes:
+    checksum = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(f"{name} {fetched_ns}".encode()))
+    for part in parts:
+        checksum.update(part)
+    return _HEADER.pack(_MAGIC, fetched_ns, checksum.intdigest())

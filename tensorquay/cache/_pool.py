@@ -57,7 +57,7 @@ class BlockPool:
         self.lock = threading.Lock()
         self._by_name: dict[Hashable, set[Block]] = {}
         self._evicted: OrderedDict[tuple[FileKey, int], _Evicted] = OrderedDict()
-        self._deferred: deque[Callable[[], None]] = deque()
+        self.deferred: deque[Callable[[], None]] = deque()
         self._ahead, self._probation, self._protected = Segment(), Segment(), Segment()
         kept = [block for block in self.blocks.values() if block.state is FINISHED]
         self.blocks = {}
@@ -208,14 +208,14 @@ class BlockPool:
 
     def _defer(self, change: Callable[[], None]) -> None:
         # The collector can run a finalizer in a thread that holds the lock.
-        self._deferred.append(change)
+        self.deferred.append(change)
         if not self.lock.locked():
             with self.lock:
                 self._tidy()
 
     def _tidy(self, *, prune: bool = False) -> None:
-        while self._deferred:
-            self._deferred.popleft()()
+        while self.deferred:
+            self.deferred.popleft()()
         if prune or self.clock() - self._pruned_at >= _PRUNE_INTERVAL:
             self._pruned_at = self.clock()
             self._remove_where(self.is_stale)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tensorquay.cache._blocks import Account, Block, Fetch, FileKey, Flight, adjacent_runs
 from tensorquay.cache._budget import Budget
 from tensorquay.cache._destination import Destination
@@ -25,13 +27,14 @@ if TYPE_CHECKING:
 
 _LONGEST_REQUEST = 16 << 20
 _LONGEST_PREFETCH = 8 << 20
+_MOST_PARTS = 1000  # One system call takes 1024 buffers.
 # How much of the RAM that the working set leaves free may hold blocks that nobody has read yet.
 _READAHEAD_SHARE = 1 / 2
 _PREFETCH_SHARE = 7 / 8
 
 
 def _allocate(length: int) -> memoryview:
-    return memoryview(bytearray(length))
+    return np.empty(length, np.uint8).data  # Unlike a bytearray, not zeroed while others wait.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,7 @@ class Reader:
             block is not None
             and block.served
             and stop <= self._block_size
+            and not pool.deferred
             and not (account.max_staleness and pool.is_stale(block))
         ):
             with pool.lock:
@@ -256,12 +260,10 @@ class Reader:
             self.visit(start, stop, target.write, readahead=False, promote=False)
 
     def _read_bulk_from_disk(self, disk: "DiskFile", run: range, target: Destination) -> None:
-        size, rest = self._block_size, []
-        for index in run:
-            views = target.views(index * size, (index + 1) * size)
-            whole = len(views) == 1 and len(views[0]) == self._length(index)
-            if not (whole and disk.read(index, views[0])):
-                rest.append(index)
+        size = self._block_size
+        rest = [index for index in run if not self._read_in_place(disk, index, target)]
+        if not rest:
+            return
         # What is stored comes from memory of our own, because the caller's could change under us.
         with self._resources.budget.reserve(sum(map(self._length, rest))):
             scratch = {index: _allocate(self._length(index)) for index in rest}
@@ -269,6 +271,19 @@ class Reader:
             while scratch:
                 index, data = scratch.popitem()
                 target.write(index * size, data)
+
+    def _read_in_place(self, disk: "DiskFile", index: int, target: Destination) -> bool:
+        """Reads a stored block into the caller's buffers, and its unwanted ends to check it."""
+        start = index * self._block_size
+        stop = start + self._length(index)
+        views = target.views(start, stop)
+        before, after = max(0, target.start - start), max(0, stop - target.stop)
+        if len(views) > _MOST_PARTS:
+            return False
+        if not (before or after):
+            return disk.read(index, views)
+        with self._resources.budget.reserve(before + after):
+            return disk.read(index, [_allocate(before), *views, _allocate(after)])
 
     def _read_ahead(self, offset: int, end: int, absent: int | None) -> None:
         room, batches = int(self._pool.spare * _READAHEAD_SHARE), []

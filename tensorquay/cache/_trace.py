@@ -81,9 +81,9 @@ def read_trace(path: str) -> Iterator[Event]:
         wide = file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
     with open(path, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
         lines = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), start=1)
-        first = next((line.strip() for _, line in lines if line.strip()), "")
-        if first != HEADER:
-            newer = first.startswith(HEADER.rstrip("1"))
+        first = next((line.split()[:5] for _, line in lines if line.strip()), [])
+        if first != HEADER.split():
+            newer = first[:4] == HEADER.split()[:4] and first[-1].isdigit()
             problem = "a trace of another version" if newer else "not a read trace"
             raise InvalidArgumentError(
                 f"this is {problem}; record one by setting TENSORQUAY_CACHE_TRACE_FILE", url=path

@@ -63,7 +63,7 @@ def _rows() -> Iterator[_Row]:
             yield _Row(".".join(key), value, own_kind.show(value), source)
         else:
             value = _without_secrets(key[-1], value)
-            yield _Row(".".join(key), value, str(value), source)
+            yield _Row(".".join(key), value, str(value) or '""', source)
 
 
 def _without_secrets(name: str, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,6 +18,20 @@ _VARIABLES = {
     f"{_PREFIX}{section}_{key}".upper(): (section, key)
     for section in KINDS
     for key in KINDS[section]
+}
+# Text from a web page has no-break spaces, which TOML allows only in strings and comments.
+_QUOTED_OR_ODD_SPACE = re.compile(
+    r"""( \#[^\n]*
+        | "{3} (?:\\.?|[^\\])*? (?:"{3,5}|\Z) | '{3} .*? (?:'{3,5}|\Z)
+        | " (?:\\.|[^"\\\n])* "?              | ' [^'\n]* '?
+        ) | [^\S\n]""",
+    re.DOTALL | re.VERBOSE,
+)
+_HINTS = {
+    "^```": "remove the Markdown fence",
+    "[\u201c\u201d\u2018\u2019]": "use straight quotes",
+    r'=\s*"[^"]*\\': "a path with backslashes needs single quotes",
+    r"=\s*[\w~/$.]": 'a word, a path or a value with a unit needs quotes, as in "2GiB"',
 }
 
 
@@ -55,21 +70,32 @@ def read_file(path: str) -> dict[str, Any]:
     import tomllib
 
     try:
-        return tomllib.loads(decode_text(data))
+        text = _decode(data)
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         problem = "is not UTF-8 text; save it as UTF-8"
     except RecursionError:
         problem = "is nested too deeply"
     except ValueError as cause:
-        problem = f'is not valid TOML: {cause}. A value with a unit needs quotes, as in "2GiB"'
+        problem = f"is not valid TOML: {cause}{_hint(text, cause)}"
     raise InvalidArgumentError(f"the configuration file {problem}", url=path)
 
 
-def decode_text(data: bytes) -> str:
-    """Text with plain line ends, however an editor or a shell saved it."""
+def _hint(text: str, cause: ValueError) -> str:
+    """The usual cause of an error on such a line. The line is not shown: it may hold a secret."""
+    where = re.search(r"at line (\d+)", str(cause))
+    line = text.split("\n")[int(where[1]) - 1 if where else -1]
+    if str(cause).startswith("Cannot"):  # A key or a table is repeated.
+        return ""
+    return next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, line)), "")
+
+
+def _decode(data: bytes) -> str:
+    """Text with plain line ends and spaces, however an editor or a shell saved it."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _QUOTED_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text)
 
 
 def read_environment() -> Iterator[tuple[str, tuple[str, ...], object]]:

@@ -101,7 +101,7 @@ def _quantity(
     if isinstance(value, str):
         amount = _sum_of_terms(_unquoted(value).lower(), units, several_terms)
     elif isinstance(value, numbers.Integral):
-        amount = None if value is True else int(value)
+        amount = None if isinstance(value, bool) else int(value)
     elif isinstance(value, numbers.Real):
         amount = float(value)
     return amount if amount is not None and 0 <= amount <= _LARGEST else None

@@ -127,8 +127,12 @@ class Caches:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        for part in (self.budget, self._prefetcher, *self._all_pools(), *self._files):
-            part.after_fork()
+        self.budget.after_fork()
+        self._prefetcher.after_fork()
+        for pool in self._all_pools():
+            pool.after_fork()
+        for file in list(self._files):
+            file.after_fork()
 
     def stats(
         self, scheme: str | None, *, requests: int, fetched_bytes: int, retries: int

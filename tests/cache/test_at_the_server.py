@@ -1,4 +1,4 @@
-"""The cache through the public interface, with requests and bytes counted by a web server."""
+"""The cache through the public interface, with requests and bytes counted at a server."""
 
 import os
 import subprocess
@@ -14,11 +14,13 @@ import pytest
 import tensorquay as tq
 from tensorquay.cache import FetchState
 from tests.support.cached_origin import PATIENCE, in_thread, noise
+from tests.support.reading import read
 
 KiB, MiB = 1 << 10, 1 << 20
 
 LOAD = """
-import sys, aiohttp, numpy as np, tensorquay as tq
+import sys, tensorquay as tq
+tq.fs.stat(sys.argv[1])
 print("ready", flush=True)
 sys.stdin.read()
 state = tq.load(sys.argv[1])
@@ -30,26 +32,22 @@ def body_requests(server):
     return sum(request.method == "GET" for request in server.requests)
 
 
-def read(url, offset=0, n=8):
-    with tq.open_random_access(url) as file:
-        return file.read(offset, n)
-
-
 @pytest.fixture
-def model(http_server):
-    path = http_server.root / "model.safetensors"
+def model(tmp_path):
+    path = tmp_path / "model.safetensors"
     tq.save(path, {f"w{k}": np.full(250_001, k, np.int32) for k in range(24)})
-    return f"{http_server.url}/{path.name}", path.stat().st_size
+    return path.read_bytes()
 
 
-def test_four_processes_download_a_model_once_and_a_later_one_nothing(http_server, model, tmp_path):
-    url, size = model
+def test_four_processes_download_a_model_once_and_a_later_one_nothing(s3_relay, model, tmp_path):
+    s3_relay.put("model.safetensors", model)
+    url, size = f"{s3_relay.url}/model.safetensors", len(model)
 
     def load_together(count):
         command = [sys.executable, "-c", LOAD, url]
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         environment = os.environ | {"TENSORQUAY_CACHE_DISK_DIR": str(tmp_path)}
-        http_server.reset()
+        s3_relay.reset()
         with ExitStack() as stack:
             start = lambda: subprocess.Popen(command, env=environment, **options)  # noqa: E731
             children = [stack.enter_context(start()) for _ in range(count)]
@@ -57,7 +55,7 @@ def test_four_processes_download_a_model_once_and_a_later_one_nothing(http_serve
             for child in children:
                 child.stdin.close()
             assert [child.wait() for child in children] == [0] * count
-        return http_server.body_bytes
+        return s3_relay.body_bytes
 
     assert size <= load_together(4) <= 1.1 * size
     assert load_together(1) == 0
@@ -110,13 +108,13 @@ def disk_usage(folder):
 
 
 def test_prefetched_tensors_are_read_without_a_request(http_server, model):
-    with tq.open_checkpoint(model[0]) as checkpoint:
+    with tq.open_checkpoint(http_server.put("model.safetensors", model)) as checkpoint:
         checkpoint.prefetch(["w7", "w2?"])
         states = tq.stats().blocks_by_state
         while states[FetchState.CREATED] or states[FetchState.FETCHING]:
             time.sleep(0.001)
             states = tq.stats().blocks_by_state
-        assert http_server.body_bytes < model[1] / 2
+        assert http_server.body_bytes < len(model) / 2
         http_server.reset()
         assert [checkpoint[name].read()[-1] for name in ("w7", "w23")] == [7, 23]
     assert http_server.requests == []
@@ -125,7 +123,7 @@ def test_prefetched_tensors_are_read_without_a_request(http_server, model):
 def test_stats_agree_with_the_server_overall_and_per_scheme(http_server):
     url = http_server.put("data", noise(3 * MiB))
     for offset in (0, 8, 2 * MiB + 500_000):
-        read(url, offset)
+        read(url, offset, 8)
     stats = tq.stats("http")
     assert (stats.hits, stats.misses, stats.cached_bytes) == (1, 2, 2 * MiB)
     assert stats.fetched_bytes == http_server.body_bytes == 2 * MiB
@@ -174,11 +172,11 @@ def test_a_scheme_has_its_own_settings_and_local_files_are_cached_only_on_reques
 ):
     url, local = http_server.put("data", noise(MiB)), tmp_path / "data"
     local.write_bytes(noise(MiB))
-    read(local)
+    read(local, 0, 8)
     assert tq.stats().cached_bytes == 0
     own = {"http": {"cache": {"block_size": "4K", "max_bytes": "8K"}}}
     tq.configure(filesystems=own | {"file": {"cache": {"block_size": "16K"}}})
     for offset in range(1000, MiB, 128 * KiB):
-        assert read(url, offset) == read(local, offset)
+        assert read(url, offset, 8) == read(local, offset, 8)
     assert (tq.stats("http").cached_bytes, tq.stats("file").cached_bytes) == (8 * KiB, 128 * KiB)
     assert body_requests(http_server) == 8

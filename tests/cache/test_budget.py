@@ -25,6 +25,14 @@ def test_a_reservation_waits_for_room_and_prefetching_does_not_overtake_it():
     assert budget.used == 0
 
 
+def test_raising_the_limit_admits_a_waiting_reservation():
+    budget = Budget(100)
+    with budget.reserve(100):
+        waiting = in_thread(used_while_holding, budget, 50)
+        budget.resize(150)
+        assert waiting.result(PATIENCE) == 150
+
+
 def test_an_oversized_or_nested_reservation_is_admitted():
     budget = Budget(100)
     with budget.reserve(500):

@@ -3,10 +3,12 @@ import os
 import shutil
 import signal
 import stat
+import struct
 import warnings
 from pathlib import Path
 
 import pytest
+from xxhash import xxh3_64_intdigest
 
 from tensorquay.cache._disk_folder import disk_folder
 from tests.support.cached_origin import BLOCK, PATIENCE, Gate, Origin, Rig, in_thread, read_bulk
@@ -36,6 +38,27 @@ def test_blocks_outlive_the_cache_that_stored_them(tmp_path):
     assert (rig.stats().disk_hits, rig.stats().disk_misses) == (0, 9)
     assert read_anew(tmp_path, origin) == 0
     assert read_anew(tmp_path, origin, max_bytes=0) == 0
+
+
+@pytest.mark.parametrize("lengths", [(9,), (BLOCK, 0, 5, 2 * BLOCK), (1,) * 2 * BLOCK], ids=len)
+def test_parts_of_stored_blocks_are_read_and_the_whole_blocks_checked(tmp_path, folder, lengths):
+    origin = Origin(4)
+    read_anew(tmp_path, origin)
+    origin.requests.clear()
+    file, expected = Rig(disk_dir=tmp_path).open(origin), origin.data[77 : 77 + sum(lengths)]
+    assert (read_bulk(file, 77, *lengths), origin.requests) == (expected, [])
+    first = next(folder.glob("*-0.block"))
+    first.write_bytes(DAMAGE["flipped bit"](first.read_bytes(), None))
+    assert (read_bulk(file, 77, *lengths), origin.requests) == (expected, [(0, BLOCK)])
+
+
+def test_a_block_is_stored_as_the_documented_layout_says(tmp_path, folder):
+    read_anew(tmp_path, origin := Origin(0, extra=100))
+    (path,) = folder.glob("*-0.block")
+    magic, fetched_ns, checksum, data = struct.unpack("<8sQQ100s", path.read_bytes())
+    seed = xxh3_64_intdigest(f"{path.name} {fetched_ns}".encode())
+    assert (magic, checksum, data) == (b"TQBLOCK1", xxh3_64_intdigest(data, seed), origin.data)
+    assert (folder / "ledger").read_bytes() == struct.pack("<Q", 4096)
 
 
 def test_another_version_or_block_size_shares_no_block(tmp_path):

@@ -164,6 +164,13 @@ def test_one_pass_over_a_huge_file_leaves_the_working_set(scan):
     assert (hot.fetched, huge.fetched) == (len(hot.data), len(huge.data))
 
 
+def test_passes_over_a_file_much_larger_than_the_cache_leave_the_working_set():
+    rig, hot, huge = Rig(64), Origin(44, "hot"), Origin(200, "huge")
+    for origin in (hot, hot, huge, huge, huge, hot):
+        rig.scan(rig.open(origin), origin)
+    assert hot.fetched == len(hot.data)
+
+
 def test_a_new_working_set_displaces_an_old_one():
     rig, old, new = Rig(64, max_readahead=0), Origin(48, "old"), Origin(40, "new")
     old_file, new_file = rig.open(old), rig.open(new)
@@ -198,6 +205,16 @@ def test_a_file_without_a_version_is_cached_for_its_handle_only(closed):
         files.clear()
         gc.collect()
     assert rig.stats().cached_bytes == 0
+
+
+def test_a_file_that_is_forgotten_while_the_pool_is_busy_is_not_served_again():
+    rig, origin = Rig(), Origin(1)
+    file = rig.open(origin)
+    file.read(0, 8)
+    with file._reader._pool.lock:
+        rig.caches.forget("storage", origin.path)
+    file.read(0, 8)
+    assert len(origin.requests) == 2
 
 
 def test_tiny_files_count_for_the_memory_that_their_records_take():

@@ -13,7 +13,16 @@ from tensorquay.cache import FetchState
 from tensorquay.cache._disk_folder import disk_folder
 from tensorquay.config import load_settings
 from tensorquay.filesystems._workers import WorkerPool
-from tests.support.cached_origin import BLOCK, PATIENCE, Gate, Origin, Rig, in_thread, read_bulk
+from tests.support.cached_origin import (
+    BLOCK,
+    PATIENCE,
+    Gate,
+    Origin,
+    Rig,
+    in_thread,
+    noise,
+    read_bulk,
+)
 
 FAULTS = (tq.UnavailableError("down"), tq.CancelledError("given up"), tq.AbortedError("replaced"))
 
@@ -104,6 +113,41 @@ def test_threads_get_no_wrong_byte_whatever_happens_around_them(tmp_path, disk):
     assert sum(worker.result(3 * PATIENCE) for worker in workers) > 3000
     stats = rig.stats()
     assert min(stats.hits, stats.evictions, stats.disk_hits if disk else 1) > 0
+
+
+def test_threads_never_see_two_versions_of_a_file_that_a_server_replaces(http_server, tmp_path):
+    cache = {"block_size": BLOCK, "max_bytes": 16 * BLOCK, "disk_max_bytes": 40 * BLOCK}
+    tq.configure(cache=cache | {"disk_dir": tmp_path / "disk"}, io={"retries": 0})
+    versions, replacing = [noise(32 * BLOCK, seed) for seed in range(4)], threading.Lock()
+    url = http_server.put("data", versions[0])
+
+    def disturb(rng):
+        match rng.randrange(12):
+            case 0:
+                with replacing:
+                    http_server.put("data", rng.choice(versions))
+            case 1:
+                http_server.fail(status=503)
+            case 2:
+                http_server.fail(cut_after=1000, method="GET")
+            case 3:
+                tq.flush_caches()
+
+    def work(seed):
+        rng, checked = random.Random(seed), 0
+        for _ in range(25):
+            disturb(rng)
+            with suppress(tq.AbortedError, tq.UnavailableError), tq.open_random_access(url) as file:
+                possible = versions
+                for offset in range(rng.randrange(20 * BLOCK), 30 * BLOCK, 2 * BLOCK):
+                    data = file.read(offset, 2 * BLOCK)
+                    possible = [it for it in possible if it.startswith(data, offset)]
+                    assert len(possible) == 1
+                    checked += 1
+        return checked
+
+    workers = [in_thread(work, seed) for seed in range(6)]
+    assert sum(worker.result(3 * PATIENCE) for worker in workers) > 50
 
 
 def in_child(function):

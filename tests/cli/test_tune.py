@@ -64,6 +64,8 @@ SAVED = {
     "CRLF and a BOM": TRACE.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": TRACE.encode("utf-16"),
     "blank lines and tabs": "\n" + TRACE.replace("\n", " \n\n").replace(" f ", "\tf\t"),
+    "no-break spaces": TRACE.replace(" ", "\N{NO-BREAK SPACE}"),
+    "a note after the header": TRACE.replace("trace 1", "trace 1 (first epoch)"),
     "two traces joined": TRACE.replace("\n", f"\n{HEADER}\n", 1),
     "last line cut short": TRACE + "read 7 1",
 }

@@ -17,6 +17,7 @@ SAVED = {
     "UTF-16": TOML.encode("utf-16"),
     "no last newline": TOML.strip().encode(),
     "capitals": TOML.upper().encode(),
+    "no-break spaces": TOML.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "dashes": TOML.replace("_", "-").encode(),
     "dotted keys": b'cache.max_bytes = "2 gib"\nio = { retries = "1" }',
 }
@@ -27,6 +28,13 @@ def test_a_file_is_read_however_it_was_saved(config_file, content):
     config_file(content)
     settings = load_settings({})
     assert (settings.cache.max_bytes, settings.io.retries) == (2 << 30, 1)
+
+
+@pytest.mark.parametrize("quotes", ['"', "'", '"""', "'''"])
+def test_a_no_break_space_in_a_string_is_kept(config_file, quotes):
+    secret = "a\N{NO-BREAK SPACE}#" + "\n\N{NO-BREAK SPACE}" * (len(quotes) == 3)
+    config_file(f"# it's\n[filesystems.s3]\nsecret\N{NO-BREAK SPACE}= {quotes}{secret}{quotes}")
+    assert load_settings({}).filesystems["s3"].options == {"secret": secret}
 
 
 def test_configure_beats_the_environment_which_beats_the_file(config_file, monkeypatch):
@@ -123,11 +131,16 @@ def test_a_table_with_a_protocol_defines_a_scheme(config_file, tmp_path):
     [
         ("[cache]\nmax_bytes = 2GiB", r"line 2.*needs quotes"),
         ('[filesystems.s3]\nsecret = "hunter2-hunter2', "not valid TOML"),
+        ("```toml\n[cache]\n```", "Markdown fence"),
+        ("cache.max_bytes = \u201c2GiB\u201d", "straight quotes"),
+        (r'cache.disk_dir = "C:\Users\me"', "single quotes"),
+        ("io.retries = 1\nio.retries = 2\n", r"line 2, column \d+\)$"),
         (b"\x89PNG\xff\x00", "UTF-8"),
+        ('\\"""\n' * 200_000, "not valid TOML"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * (2**20 + 1), "at most 1 MiB"),
     ],
-    ids=range(5),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_parsed_is_named_and_not_quoted(config_file, content, problem):
     path = config_file(content)
