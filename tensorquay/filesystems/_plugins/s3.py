@@ -125,10 +125,13 @@ class S3Store(Store):
         if not uploads and folder.prefix:
             with suppress(PermissionDeniedError):  # MinIO takes a prefix for a whole key.
                 uploads = list(self._uploads(folder.bucket, ""))
+        # MinIO mixes in those of other buckets, unless it is asked about one key.
         return [
             (f"{folder.bucket}/{key}", upload["UploadId"], nanoseconds(upload["Initiated"]) or 0)
-            for upload in uploads
-            if (key := upload["Key"]).startswith(folder.prefix)
+            for key in sorted({upload["Key"] for upload in uploads})
+            if key.startswith(folder.prefix)
+            for upload in self._uploads(folder.bucket, key)
+            if upload["Key"] == key
         ]
 
     def abort_upload(self, address: Address, upload_id: str) -> None:

@@ -15,6 +15,7 @@ from tensorquay.filesystems._plugins.store_replies import (
     interruption,
     no_such_bucket,
     refusal,
+    unintelligible,
     untrusted,
 )
 from tensorquay.plugin_api import _errors as errors
@@ -39,6 +40,15 @@ _LONGEST_CONNECT = 10.0  # Connecting cannot be cancelled.
 _POOL_SIZE = 1024  # A cap, and not a cost: only as many are opened as are used at once.
 _WORTH_ASKING_FIRST = 1 << 20
 
+# botocore takes any 200, even a proxy's page, for a success with nothing in it.
+_PROOF_OF_SUCCESS = {
+    **dict.fromkeys(("put_object", "upload_part", "complete_multipart_upload"), "ETag"),
+    "create_multipart_upload": "UploadId",
+    "copy_object": "CopyObjectResult",
+    "upload_part_copy": "CopyPartResult",
+    "list_objects_v2": "IsTruncated",
+    "head_object": "LastModified",
+}
 _BY_CODE: dict[str, type[Error]] = {
     **dict.fromkeys(
         (
@@ -99,9 +109,13 @@ class S3Client:
     def call(self, method: str, **parameters: Any) -> Any:
         """One request, with those of `s3_additional_kwargs` that it can take."""
         try:
-            return getattr(self.boto, method)(**{**self.defaults_for(method), **parameters})
+            reply = getattr(self.boto, method)(**{**self.defaults_for(method), **parameters})
         except Exception as cause:
             error = _translate(cause, parameters.get("Bucket"))
+        else:
+            if reply.get(_PROOF_OF_SUCCESS.get(method, "ResponseMetadata"), {}) != {}:
+                return reply
+            error = unintelligible()
         raise error from error.__cause__
 
     def defaults_for(self, method: str) -> dict[str, Any]:
@@ -200,7 +214,7 @@ def _translate(cause: Exception, bucket: str | None) -> Error:
         if code == "NoSuchBucket" and bucket:
             return no_such_bucket(bucket)
         code = None if code.isdecimal() else code
-        headers, kind = reply.get("HTTPHeaders", {}), _BY_CODE.get(code)
+        headers, kind = reply.get("HTTPHeaders", {}), _BY_CODE.get(code or "")
         return refusal(status, code, details.get("Message"), headers, kind)
     root = _root_cause(cause)
     if isinstance(root, Error):
@@ -215,7 +229,7 @@ def _translate(cause: Exception, bucket: str | None) -> Error:
     elif isinstance(cause, boto.HTTPClientError | boto.ConnectionError | boto.IncompleteReadError):
         error = interruption(root)
     elif isinstance(cause, ResponseParserError):
-        return errors.UnavailableError("the reply is cut short, or the endpoint is not S3's")
+        return unintelligible()
     elif isinstance(cause, boto.NoCredentialsError):
         return errors.UnauthenticatedError(
             "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "

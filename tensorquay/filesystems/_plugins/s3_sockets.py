@@ -124,3 +124,15 @@ def discard(body: Any) -> None:
     """Drops the connection, unless `receive` has read to the end and handed it back."""
     body.close()
     body._raw_stream.release_conn()
+
+
+def credentials(client: Any) -> Any:
+    """The access key, secret and token that the client signs with now. None if it does not sign."""
+    source = client._request_signer._credentials
+    return source and source.get_frozen_credentials()
+
+
+def trust(client: Any) -> bool | str:
+    """Whether the client checks certificates, or the file of the authorities that it accepts."""
+    verify = client._endpoint.http_session._verify
+    return verify if isinstance(verify, bool) else str(verify)

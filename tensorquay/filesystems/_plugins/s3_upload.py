@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import google_crc32c
@@ -14,6 +15,8 @@ from tensorquay.filesystems._plugins.store_parts import MIB, PartLimits
 from tensorquay.filesystems._plugins.store_replies import upload_is_gone
 from tensorquay.filesystems._plugins.store_writer import MARK_NAME, Part, new_mark
 from tensorquay.plugin_api._errors import AlreadyExistsError, Error
+
+LIMITS = PartLimits(most_parts=10_000, largest_part=5 << 30)
 
 _EQUAL_PARTS = 50 * MIB  # As in s3fs.
 
@@ -42,7 +45,7 @@ class S3Upload:
     def __init__(self, client: S3Client, address: Address, *, exclusive: bool) -> None:
         options = client.options
         equal = options.get("fixed_upload_size") and options.get("default_block_size", _EQUAL_PARTS)
-        self.limits = PartLimits(most_parts=10_000, largest_part=5 << 30, equal_parts=equal or None)
+        self.limits = replace(LIMITS, equal_parts=equal or None)
         self._client = client
         self._where = {"Bucket": address.bucket, "Key": address.key}
         self._condition = {"IfNoneMatch": "*"} if exclusive else {}

@@ -59,6 +59,10 @@ def changed() -> AbortedError:
     return AbortedError(_ADVICE[AbortedError])
 
 
+def unintelligible() -> UnavailableError:
+    return UnavailableError("the reply is cut short, or is not the store's; check the endpoint")
+
+
 def upload_is_gone() -> AbortedError:
     return AbortedError("the upload expired, or another writer ended it; write the file again")
 
