@@ -73,8 +73,12 @@ class Bucket:
         return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
 
     def unfinished_uploads(self):
-        uploads = self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
-        return [upload["Key"] for upload in uploads]
+        def keys(prefix):
+            page = self.client.list_multipart_uploads(Bucket=self.bucket, Prefix=prefix)
+            return [upload["Key"] for upload in page.get("Uploads", [])]
+
+        # MinIO mixes in those of other buckets, unless it is asked about one key.
+        return [key for name in sorted({*keys("")}) for key in keys(name) if key == name]
 
 
 def _minio(port, folder):

@@ -17,6 +17,7 @@ from tensorquay.filesystems._plugins.store_replies import (
     check_range,
     nanoseconds,
     range_header,
+    unintelligible,
 )
 from tensorquay.filesystems._plugins.store_writer import MARK_NAME, Part, Upload, new_mark
 from tensorquay.plugin_api import _errors as errors
@@ -60,6 +61,8 @@ class AzureStore(Store):
 
     def head(self, address: Address) -> FileStat:
         blob = _call(self._client, address, "get_blob_properties")
+        if not blob.etag:
+            raise unintelligible()
         if blob.copy.status == "pending":
             raise errors.FailedPreconditionError("the server is still copying to this file")
         return _describe(blob)
@@ -74,7 +77,12 @@ class AzureStore(Store):
             lister = container.list_blobs if recursive else container.walk_blobs
             listing = lister(prefix or None, include=["metadata"], results_per_page=page_size)
             pages = listing.by_page(token)
-            page = [blob async for blob in await anext(pages)]
+            try:
+                page = [blob async for blob in await anext(pages)]
+            except (AttributeError, TypeError):  # How the SDK trips over another's reply.
+                raise unintelligible() from None
+            if not pages.container:
+                raise unintelligible()
             token = pages.continuation_token
             return page
 
@@ -227,6 +235,8 @@ class _Upload:
             body = exchange.body(data) if data else None
             async with stream(container, self._address.key, "PUT", sent, query, body) as reply:
                 await reply.read()
+                if reply.status != 201:
+                    raise unintelligible()
 
         try:
             self._client.run(self._address.bucket, upload)

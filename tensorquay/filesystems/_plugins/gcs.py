@@ -18,6 +18,7 @@ from tensorquay.filesystems._plugins.store_replies import (
     nanoseconds,
     no_such_bucket,
     range_header,
+    unintelligible,
     upload_is_gone,
 )
 from tensorquay.filesystems._plugins.store_writer import MARK_NAME, Part, Upload, new_mark
@@ -134,12 +135,15 @@ class _Upload:
         head += f"--{boundary}\r\nContent-Type: {_BINARY}\r\n\r\n"
         body = head.encode(), data, f"\r\n--{boundary}--".encode()
         kind = f"multipart/related; boundary={boundary}"
-        self._call("POST", self._insert_url("multipart"), *body, headers={"Content-Type": kind})
+        url = self._insert_url("multipart")
+        self._call("POST", url, *body, headers={"Content-Type": kind}).json()
 
     def start(self) -> None:
         headers = {"Content-Type": _JSON, "X-Upload-Content-Type": _BINARY}
         url, body = self._insert_url("resumable"), self._description().encode()
-        self._session = self._call("POST", url, body, headers=headers).headers["Location"]
+        self._session = self._call("POST", url, body, headers=headers).headers.get("Location", "")
+        if not self._session:
+            raise unintelligible()
 
     def send(self, part: Part) -> None:
         self._store(part, "*", {})
@@ -169,6 +173,7 @@ class _Upload:
             sent = {**headers, "Content-Range": f"bytes {span}/{total}"}
             reply = self._call("PUT", self._session, part.data[start - part.offset :], headers=sent)
             if reply.status != 308:
+                reply.json()
                 if total == "*":
                     raise errors.DataLossError("the server ended the upload before its last part")
                 return

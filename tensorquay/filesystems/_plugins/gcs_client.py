@@ -13,7 +13,7 @@ from yarl import URL
 from tensorquay.filesystems._plugins import event_loop
 from tensorquay.filesystems._plugins.store import checked_options
 from tensorquay.filesystems._plugins.store_exchange import Exchange, new_session
-from tensorquay.filesystems._plugins.store_replies import refusal
+from tensorquay.filesystems._plugins.store_replies import refusal, unintelligible
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._errors import Error
 from tensorquay.plugin_api._tables import PluginContext
@@ -26,6 +26,7 @@ _IGNORED = (
     *("block_size", "cache_timeout", "cache_type", "consistency", "default_location"),
     *("requests_timeout", "secure_serialize", "timeout", "version_aware"),
 )
+_TOKEN_METHODS = ("google_default", "cache", "cloud", "anon")
 _BY_REASON: dict[str | None, type[Error]] = {
     "rateLimitExceeded": errors.UnavailableError,
     "userRateLimitExceeded": errors.UnavailableError,
@@ -39,12 +40,11 @@ class Reply(NamedTuple):
     body: bytes
 
     def json(self) -> Any:
+        """Raises for a 200 that is not the store's, such as a proxy's page."""
         try:
             return json.loads(self.body)
         except ValueError:
-            raise errors.UnavailableError(
-                "the reply is cut short, or the endpoint is not Cloud Storage's"
-            ) from None
+            raise unintelligible() from None
 
 
 class GcsClient:
@@ -128,9 +128,7 @@ def _configured_filesystem(options: Mapping[str, Any]) -> Any:
 
     given = {name: options[name] for name in _USED[:4] if name in options}
     if isinstance(token := given.get("token"), str | os.PathLike):
-        given["token"] = token = os.path.expanduser(token)
-        if token.endswith(".json") and not os.path.exists(token):  # gcsfs takes it for a token.
-            raise errors.InvalidArgumentError("the key file that `token` names does not exist")
+        given["token"] = _token(os.path.expanduser(token))
     try:
         return GCSFileSystem(**given, asynchronous=True, skip_instance_cache=True)
     except (GoogleAuthError, KeyError, ValueError) as cause:
@@ -138,6 +136,16 @@ def _configured_filesystem(options: Mapping[str, Any]) -> Any:
             f"gcsfs cannot use these credentials ({type(cause).__name__}); "
             "check the options token, project and access"
         ) from None
+
+
+def _token(given: str) -> Any:
+    from google.oauth2.credentials import Credentials
+
+    if given in _TOKEN_METHODS or os.path.exists(given):
+        return given
+    if given.endswith(".json") or os.path.isabs(given):
+        raise errors.InvalidArgumentError("the key file that `token` names does not exist")
+    return Credentials(given)  # gcsfs would send it to Google first, whatever the endpoint.
 
 
 def _refusal(reply: Reply) -> Error:

@@ -23,7 +23,10 @@ def new_session(**arguments: Any) -> aiohttp.ClientSession:
     if "connector" not in arguments:
         arguments["connector"] = aiohttp.TCPConnector(limit=0)  # Our callers are the limit.
     fixed = {"auto_decompress": False, "timeout": aiohttp.ClientTimeout()}
-    return aiohttp.ClientSession(**{"read_bufsize": 1 << 19, **arguments, **fixed})
+    session = aiohttp.ClientSession(**{"read_bufsize": 1 << 19, **arguments, **fixed})
+    # Else it repeats a request unseen, and an exclusive write collides with its own first try.
+    session._retry_connection = False
+    return session
 
 
 class Exchange:

@@ -1,0 +1,103 @@
+"""What is particular to Azure: its accounts, its directories and its slow copies."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import tensorquay as tq
+from tensorquay.filesystems._plugins import azure as plugin
+from tensorquay.filesystems._runtime import runtime
+from tests.support.azure import ACCOUNT, KEY, connection_string
+from tests.support.requirements import need_module
+
+pytestmark = pytest.mark.parametrize("store", ["azure"], indirect=True)
+
+
+def is_copy(request):
+    return "x-ms-copy-source" in request.headers
+
+
+def copy_status(status):
+    return lambda reply: reply.headers.update({"x-ms-copy-status": status})
+
+
+@pytest.mark.parametrize("given", ["environment", "account_key", "sas_token"])
+def test_credentials_come_from_the_usual_places(store, content, given, monkeypatch):
+    tq.configure(filesystems={"az": None})
+    options = {}
+    if given != "environment":
+        other = connection_string(store.endpoint, "b3V0cmFua2Vk")
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", other)
+        expiry = datetime.now(UTC) + timedelta(hours=1)
+        sas = need_module("azure.storage.blob").generate_container_sas(
+            ACCOUNT, store.bucket, KEY, permission="rcwdl", expiry=expiry
+        )
+        options = {"account_name": ACCOUNT, "account_host": f"{store.endpoint}/{ACCOUNT}"}
+        options[given] = KEY if given == "account_key" else f"?{sas}"
+    with tq.open_writable(store / "file", storage_options=options) as file:
+        file.append(content)
+    tq.fs.copy(store / "file", store / "copy", storage_options=options)
+    with tq.open(store / "copy", "rb", storage_options=options) as file:
+        assert file.read() == content
+
+
+def test_a_url_may_name_its_account_but_not_another(store):
+    store.put("file", b"data")
+    assert tq.fs.stat(f"abfss://{store.bucket}@{ACCOUNT}/file").size == 4
+    with pytest.raises(tq.InvalidArgumentError, match="two accounts"):
+        tq.fs.stat(f"abfss://{store.bucket}@other/file")
+
+
+def test_a_directory_is_marked_as_hierarchical_accounts_show_one(store):
+    tq.fs.mkdir(store / "folder")
+    marker = store.client.get_blob_client("folder").get_blob_properties()
+    assert (marker.size, marker.metadata["hdi_isfolder"]) == (0, "true")
+    store.put("folder/file", b"x")
+    assert tq.fs.scandir(store.url) == {"folder": tq.FileStat(is_directory=True)}
+    tq.fs.rmtree(store / "folder")
+    assert store.keys() == []
+
+
+def test_a_listing_follows_every_page(store):
+    keys = [f"folder/{number}" for number in range(5)]
+    for key in keys:
+        store.put(key, b"")
+    scan = runtime.backend("az").fs.store.scan
+    assert [key for key, _ in scan(store.bucket, "folder/", recursive=False, page_size=2)] == keys
+
+
+@pytest.mark.parametrize("outcome", ["success", "failed"])
+def test_a_move_waits_for_its_copy(store, outcome, monkeypatch):
+    def is_poll(request):
+        return request.method == "HEAD" and any(map(is_copy, store.requests))
+
+    monkeypatch.setattr(plugin, "_COPY_POLL_SECONDS", 0)
+    store.put("source", b"data")
+    store.inject("reply", when=is_copy, edit=copy_status("pending"))
+    store.inject("reply", when=is_poll, edit=copy_status("pending"), times=2)
+    store.inject("reply", when=is_poll, edit=copy_status(outcome), times=2)
+    if outcome == "success":
+        tq.fs.rename(store / "source", store / "target")
+        methods = [request.method for request in store.requests]
+        assert methods[methods.index("PUT") :][:4] == ["PUT", "HEAD", "HEAD", "HEAD"]
+        assert store.keys() == ["target"]
+    else:
+        with pytest.raises(tq.AbortedError, match="did not finish the copy"):
+            tq.fs.rename(store / "source", store / "target")
+        assert store.keys() == ["source"]
+
+
+def test_a_file_that_is_still_being_copied_is_not_read(store):
+    store.put("file", b"data")
+    store.inject("reply", method="HEAD", edit=copy_status("pending"))
+    with pytest.raises(tq.FailedPreconditionError, match="still copying"):
+        tq.open_random_access(store / "file")
+
+
+def test_the_server_never_copies_over_an_existing_file(store):
+    """It would empty the target first, and may fail afterwards."""
+    store.put("source", b"new")
+    store.put("target", b"old")
+    tq.fs.copy(store / "source", store / "target")
+    assert store.get("target") == b"new"
+    assert [request.headers["if-none-match"] for request in store.sent(is_copy)] == ["*"]
