@@ -1,43 +1,83 @@
 """The element types that can be stored, and their names."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from tensorquay.tensor_io._index import Shape
 
-BY_SAFETENSORS_NAME: dict[str, np.dtype[Any]] = {
-    name: np.dtype(kind)
-    for name, kind in {
-        "BOOL": np.bool_,
-        "U8": np.uint8,
-        "I8": np.int8,
-        "U16": np.uint16,
-        "I16": np.int16,
-        "U32": np.uint32,
-        "I32": np.int32,
-        "U64": np.uint64,
-        "I64": np.int64,
-        "F16": np.float16,
-        "F32": np.float32,
-        "F64": np.float64,
-        "C64": np.complex64,
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    }.items()
+K = TypeVar("K")
+
+
+@cache
+def _named(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes  # Only when one of its dtypes turns up: 0.7 takes most of a second.
+
+        return np.dtype(getattr(ml_dtypes, name))
+
+
+class DtypeTable(Mapping[K, np.dtype[Any]]):
+    """A format's or a framework's keys for dtypes, which are given by NumPy's names."""
+
+    def __init__(self, names: Mapping[K, str]) -> None:
+        self._names = names
+        self._keys = {name: key for key, name in reversed(list(names.items()))}
+        self.key_of = cache(self._key_of)
+
+    def _key_of(self, dtype: np.dtype[Any]) -> K | None:
+        """The first key of a dtype, or None."""
+        return self._keys.get(dtype.name) if dtype.isnative else None
+
+    def __getitem__(self, key: K) -> np.dtype[Any]:
+        return _named(self._names[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._names
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+_SAFETENSORS_NAMES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-SAFETENSORS_NAME = {dtype: name for name, dtype in BY_SAFETENSORS_NAME.items()}
+BY_SAFETENSORS_NAME = DtypeTable(_SAFETENSORS_NAMES)
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
-BY_NAME = {dtype.name: dtype for dtype in (*SAFETENSORS_NAME, np.dtype(np.complex128))}
+BY_NAME = DtypeTable({name: name for name in (*_SAFETENSORS_NAMES.values(), "complex128")})
 """By NumPy's names, which torch and JAX share."""
-FLOATING = frozenset(dtype for name, dtype in BY_NAME.items() if "float" in name)
+FLOATING = DtypeTable({name: name for name in BY_NAME if "float" in name}).values()
 BYTE = np.dtype(np.uint8)
+
+
+def is_floating(dtype: np.dtype[Any]) -> bool:
+    return "float" in (BY_NAME.key_of(dtype) or "")
 
 
 def packed_shape(shape: Shape, bits: int, nbytes: int) -> Shape:

@@ -23,7 +23,7 @@ class MappedFiles:
 
     def view(self, entry: Entry, dtype: np.dtype[Any], plan: ReadPlan) -> Array | None:
         """The tensor without a copy, or None if its stored bytes are not the wanted ones."""
-        if len(entry.pieces) != 1 or dtype != entry.dtype or dtype.name not in _dtypes.BY_NAME:
+        if len(entry.pieces) != 1 or dtype != entry.dtype or not _dtypes.BY_NAME.key_of(dtype):
             return None
         piece = entry.pieces[0]
         offset = piece.offset + piece.first

@@ -38,7 +38,7 @@ def floating_dtype(dtype: Any) -> np.dtype[Any]:
             resolved = np.dtype(dtype)
         except TypeError:
             resolved = None
-    if resolved is None or resolved not in _dtypes.FLOATING:
+    if resolved is None or not _dtypes.is_floating(resolved):
         raise InvalidArgumentError(
             f"dtype must be a floating type such as 'float32' or 'bfloat16', not {dtype!r}"
         )
@@ -61,8 +61,9 @@ class Wishes:
         )
 
     def dtype_for(self, entry: Entry) -> np.dtype[Any]:
-        is_cast = self.dtype is not None and entry.dtype in _dtypes.FLOATING
-        return self.dtype if self.dtype is not None and is_cast else entry.dtype
+        if self.dtype is not None and _dtypes.is_floating(entry.dtype):
+            return self.dtype
+        return entry.dtype
 
     def check_device_is_usable(self, saved_kinds: Iterable[str]) -> None:
         if self.device is None or str(self.device) == "cpu":

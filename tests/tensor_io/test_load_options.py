@@ -51,10 +51,11 @@ def test_dtype_casts_floating_tensors_only(url, state, dtype):
 
 
 def test_every_floating_dtype_casts_to_every_other(tmp_path):
-    from tensorquay.tensor_io._dtypes import FLOATING
+    from tensorquay.tensor_io._dtypes import BY_NAME
 
-    tq.save(tmp_path, {dtype.name: np.array([0.5, 2]).astype(dtype) for dtype in FLOATING})
-    for dtype in FLOATING:
+    floating = [dtype for name, dtype in BY_NAME.items() if "float" in name]
+    tq.save(tmp_path, {dtype.name: np.array([0.5, 2]).astype(dtype) for dtype in floating})
+    for dtype in floating:
         for array in tq.load(tmp_path, dtype=dtype).values():
             assert_same(array, np.array([0.5, 2]).astype(dtype))
 

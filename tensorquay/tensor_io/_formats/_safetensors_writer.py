@@ -40,8 +40,8 @@ def checksum_for(total_bytes: int) -> ChunkedXxh3:
 
 
 def dtype_name(tensor: OutgoingTensor) -> str:
-    if tensor.packing is None and tensor.dtype in _dtypes.SAFETENSORS_NAME:
-        return _dtypes.SAFETENSORS_NAME[tensor.dtype]
+    if tensor.packing is None and (name := _dtypes.BY_SAFETENSORS_NAME.key_of(tensor.dtype)):
+        return name
     if tensor.packing is not None and tensor.packing.name in _dtypes.PACKED_BITS:
         return tensor.packing.name
     stored = tensor.dtype if tensor.packing is None else tensor.packing.name

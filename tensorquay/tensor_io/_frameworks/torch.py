@@ -1,6 +1,6 @@
 """torch tensors: shared with NumPy on the CPU, and moved in pieces to and from other devices."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,15 @@ from tensorquay.tensor_io._frameworks import numpy as arrays
 from tensorquay.tensor_io._index import Array, Entry, Packing
 from tensorquay.tensor_io._outgoing import OutgoingTensor
 
-_TO_TORCH = {
-    dtype: getattr(torch, name) for name, dtype in _dtypes.BY_NAME.items() if hasattr(torch, name)
-}
-_TO_NUMPY = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 _FLOAT4_PAIR = getattr(torch, "float4_e2m1fn_x2", None)
-if _FLOAT4_PAIR is not None:
-    _TO_NUMPY[_FLOAT4_PAIR] = _dtypes.BYTE
+_TO_NUMPY = _dtypes.DtypeTable(
+    {getattr(torch, name): name for name in _dtypes.BY_NAME if hasattr(torch, name)}
+    | ({} if _FLOAT4_PAIR is None else {_FLOAT4_PAIR: "uint8"})
+)
+_to_torch = _TO_NUMPY.key_of
 
 
+@cache
 def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """A dtype of the same size that torch and NumPy can hand to each other."""
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"int{8 * dtype.itemsize}")
@@ -29,13 +29,15 @@ def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _as_array(tensor: Any) -> Array:
     dtype = _TO_NUMPY[tensor.dtype]
-    array: Array = tensor.view(_TO_TORCH[_carrier(dtype)]).numpy()
-    return array.view(dtype)
+    carrier = _to_torch(_carrier(dtype))
+    array: Array = tensor.numpy() if carrier == tensor.dtype else tensor.view(carrier).numpy()
+    return array if array.dtype == dtype else array.view(dtype)
 
 
 def _as_tensor(array: Array) -> Any:
-    tensor = torch.from_numpy(array.view(_carrier(array.dtype)))
-    return tensor.view(_TO_TORCH[array.dtype])
+    if (carrier := _carrier(array.dtype)) == array.dtype:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(carrier)).view(_to_torch(array.dtype))
 
 
 def _is_on_host(device: Any) -> bool:
@@ -109,13 +111,13 @@ def resolve_device(device: Any) -> Any:
 
 
 def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Any:
-    if dtype not in _TO_TORCH:
+    if _to_torch(dtype) is None:
         raise UnimplementedError(
             f"torch has no dtype for tensor {entry.name!r} ({dtype}); use framework='numpy'"
         )
     if device is None:
         return np.empty(entry.shape, dtype)
-    return _DeviceDestination(torch.empty(entry.shape, dtype=_TO_TORCH[dtype], device=device))
+    return _DeviceDestination(torch.empty(entry.shape, dtype=_to_torch(dtype), device=device))
 
 
 def finish(entry: Entry, filled: Any, kind: str, device: Any) -> Any:
