@@ -58,15 +58,9 @@ def damaged(source: Source, location: Location, problem: str) -> DataLossError:
 
 def parse(source: Source, location: Location) -> CheckpointIndex:
     header = read_header(source, location)
-    if is_ours(header.metadata):
-        check_version(header.metadata, location)
-        if source.verify:
-            signature = SIGNED_START + text_checksum(header.raw[SIGNED_FROM:]).encode()
-            if not header.raw.startswith(signature):
-                problem = f"the header does not match its checksum. {REWRITE_HINT}"
-                raise damaged(source, location, problem)
-            chunk_size, digests = (header.metadata.get(k) for k in (CHUNK_SIZE_KEY, CHECKSUMS_KEY))
-            attach_checksums(header.pieces, chunk_size, digests, location)
+    if source.verify and is_ours(header.metadata):
+        chunk_size, digests = (header.metadata.get(k) for k in (CHUNK_SIZE_KEY, CHECKSUMS_KEY))
+        attach_checksums(header.pieces, chunk_size, digests, location)
     return CheckpointIndex(FORMAT, header.entries, header.metadata)
 
 
@@ -88,7 +82,8 @@ def attach_checksums(pieces: list[Piece], chunk_size: Any, digits: Any, url: obj
         ) from cause
 
 
-def read_header(source: Source, location: Location) -> Header:
+def read_header(source: Source, location: Location, checksum: str | None = None) -> Header:
+    """Checksums come before tensors, so that damage is never taken for an unknown dtype."""
     file = source.file(location)
     length = int.from_bytes(source.read(location, 0, min(8, file.size)), "little")
     if 8 + length > file.size:
@@ -100,6 +95,9 @@ def read_header(source: Source, location: Location) -> Header:
         )
     INDEX_BYTES.check(length, location)
     raw = source.read(location, 8, length)
+    if checksum is not None and text_checksum(raw) != checksum:
+        problem = f"the header does not match its checksum in the index. {REWRITE_HINT}"
+        raise damaged(source, location, problem)
     try:
         # Objects come as tuples of pairs, since a dict would hide a repeated name.
         pairs = json.loads(raw.decode(), object_pairs_hook=tuple)
@@ -108,6 +106,11 @@ def read_header(source: Source, location: Location) -> Header:
     try:
         fields = _unique_keys(pairs, "the header")
         metadata = _metadata(fields.pop(METADATA, None))
+        if is_ours(metadata):
+            check_version(metadata, location)
+            signature = SIGNED_START + text_checksum(raw[SIGNED_FROM:]).encode()
+            if source.verify and not raw.startswith(signature):
+                raise _Malformed(f"the header does not match its checksum. {REWRITE_HINT}")
         TENSOR_COUNT.check(len(fields), location)
         entries = _entries(fields, location, 8 + length)
         return Header(raw, metadata, entries, _tiling(entries, 8 + length, file.size))

@@ -7,7 +7,7 @@ from typing import Any
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._errors import DataLossError, InvalidArgumentError
 from tensorquay.plugin_api._location import Location
-from tensorquay.tensor_io._annotations import REWRITE_HINT, is_ours
+from tensorquay.tensor_io._annotations import is_ours
 from tensorquay.tensor_io._formats import _safetensors
 from tensorquay.tensor_io._formats._sharded_index import (
     SHARDS_KEY,
@@ -86,10 +86,7 @@ def _records(metadata: Mapping[str, Any], location: Location) -> dict[str, Any]:
 def _parse_our_shard(
     record: Mapping[str, Any], source: Source, location: Location
 ) -> CheckpointIndex:
-    header = _safetensors.read_header(source, location)
-    if _safetensors.text_checksum(header.raw) != record.get("header_checksum"):
-        problem = f"the header does not match its checksum in the index. {REWRITE_HINT}"
-        raise _safetensors.damaged(source, location, problem)
+    header = _safetensors.read_header(source, location, str(record.get("header_checksum")))
     chunk_size, digests = record.get("chunk_size"), record.get("checksums")
     _safetensors.attach_checksums(header.pieces, chunk_size, digests, location)
     return CheckpointIndex(_safetensors.FORMAT, header.entries)
