@@ -10,6 +10,7 @@ from tensorquay.filesystems._runtime import Options
 from tensorquay.plugin_api._errors import FailedPreconditionError, InvalidArgumentError
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._annotations import annotations_for
+from tensorquay.tensor_io._background import wait_for_saves_to
 from tensorquay.tensor_io._folder import FolderAttempt
 from tensorquay.tensor_io._formats._sharded_writer import ShardedWriter
 from tensorquay.tensor_io._index import FlatTree, TensorRef
@@ -46,6 +47,7 @@ class CheckpointWriter:
             max_shard_size=max_shard_size,
             storage_options=storage_options,
         )
+        wait_for_saves_to(target)
         self._folder: ShardedWriter | None = None
         if target.is_folder:
             attempt = FolderAttempt(target.location, target.storage_options)
