@@ -31,6 +31,8 @@ class ReadPlan:
     """Collects reads with `add` and `add_check`, then does them all at once with `run`."""
 
     def __init__(self, source: Source) -> None:
+        self.widest_gap = WIDEST_GAP
+        """Between spans that `run` fetches in one request."""
         self._source = source
         self._verify = source.verify
         budget = runtime.settings.io.max_buffer_bytes
@@ -69,7 +71,7 @@ class ReadPlan:
 
     def run(self, progress: Progress | None = None, *, bulk: bool = False) -> None:
         """With `bulk`, even a small read leaves the cache as it is."""
-        requests = merge_spans(self._spans, self._request_bytes)
+        requests = merge_spans(self._spans, self._request_bytes, self.widest_gap)
         self._spans.clear()
         fetch_spans(self._source, requests, progress, bulk=bulk)
         for parts in self._crcs:

@@ -34,6 +34,8 @@ class Source:
         """Runs with a single checksum that have been checked whole, so parts can be read."""
         self.explain_missing: Callable[[Location], Exception] | None = None
         """Gives the error for a file that the index names but that is not there."""
+        self.sizes: dict[Location, int] = {}
+        """What an index says of files that it does not open. Each is checked when it is."""
         self._files: dict[Location, RandomAccessFile] = {}
         self._recent: OrderedDict[Location, None] = OrderedDict()
         self._closed = False
@@ -107,6 +109,13 @@ class Source:
             if self.explain_missing is None:
                 raise
             raise self.explain_missing(location) from cause
+        if (size := opened.size) != (expected := self.sizes.get(location, size)):
+            opened.close()
+            raise DataLossError(
+                f"the shard has {size} bytes, and its index says {expected}: "
+                "it is truncated or corrupt",
+                url=str(location),
+            )
         file = self._files.setdefault(location, opened)
         if file is not opened:
             opened.close()

@@ -60,13 +60,15 @@ class Request:
     spans: list[Span]
 
 
-def merge_spans(spans: Mapping[Location, list[Span]], most_bytes: int) -> list[Request]:
+def merge_spans(
+    spans: Mapping[Location, list[Span]], most_bytes: int, widest_gap: int
+) -> list[Request]:
     requests = []
     for file, in_file in spans.items():
         request, end = None, 0
         for span in sorted(in_file, key=attrgetter("offset")):
             gap, end = span.offset - end, span.offset + span.nbytes
-            if request is None or not 0 <= gap <= WIDEST_GAP or end - request.offset > most_bytes:
+            if request is None or not 0 <= gap <= widest_gap or end - request.offset > most_bytes:
                 request = Request(file, span.offset, 0, [])
                 requests.append(request)
             request.spans.append(span)
