@@ -12,7 +12,7 @@ from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._retry import RetryPolicy
 from tensorquay.filesystems._tracing import traced
 from tensorquay.plugin_api._error_mapping import as_error
-from tensorquay.plugin_api._errors import AlreadyExistsError, NotFoundError
+from tensorquay.plugin_api._errors import TRANSIENT
 from tensorquay.plugin_api._handles import Call
 from tensorquay.plugin_api._plugin import Plugin
 from tensorquay.plugin_api._registry import Registration
@@ -22,22 +22,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Reads are absent because they resume instead; see `PinnedFile`.
-_REPEATABLE = frozenset(
-    {
-        *("init", "stat", "path_exists", "paths_exist", "is_directory", "get_file_size"),
-        *("get_children", "get_matching_paths", "get_unfinished_uploads", "abort_upload"),
-        *("new_random_access_file", "new_writable_file", "new_read_only_memory_region_from_file"),
-        *("random_access_file.stat", "create_dir", "recursively_create_dir", "copy_file"),
-        *("delete_file", "delete_dir"),
-    }
-)
-# What a repeated request says when only the answer to the first one was lost.
-_DONE_ALREADY = {
-    "create_dir": AlreadyExistsError,
-    "delete_file": NotFoundError,
-    "delete_dir": NotFoundError,
-}
 _PROCESS_TOKEN = os.urandom(8).hex()
 
 
@@ -76,8 +60,9 @@ class _Context:
         def attempt() -> T:
             try:
                 return request()
-            except (ConnectionError, TimeoutError) as cause:
-                error = as_error(cause, None)
+            except OSError as cause:
+                if not isinstance(error := as_error(cause, None), TRANSIENT):
+                    raise
             raise error
 
         io, count = self._runtime.settings.io, self._runtime.traffic.count_retry
@@ -101,9 +86,8 @@ class Backend(Plugin):
     ) -> None:
         self.runtime = runtime
         self.registration = registration
-        self.context = _Context(runtime, scheme, options)
         self.generation = runtime.generation
-        super().__init__(registration.ops, self.context)
+        super().__init__(registration.ops, _Context(runtime, scheme, options))
         self._pid = os.getpid()
         self._random_identity = os.urandom(16).hex()
         self._durable_identity: str | None = None
@@ -141,30 +125,11 @@ class Backend(Plugin):
         described = repr((self.scheme, author, storage, fingerprint(self.context.options)))
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
-    def invoke(self, call: Call, function: Callable[[], T]) -> T:
-        if call.operation.endswith("cleanup"):
-            with uncancellable():
-                return self._invoke_with_policies(call, partial(super().invoke, call, function))
-        if self.runtime.tracers or call.operation in _REPEATABLE:
-            return self._invoke_with_policies(call, partial(super().invoke, call, function))
-        return super().invoke(call, function)
-
-    def _invoke_with_policies(self, call: Call, attempt: Callable[[], T]) -> T:
+    def _attempt(self, call: Call, function: Callable[[], T]) -> T:
+        attempt: Callable[[], T] = partial(super()._attempt, call, function)
         if self.runtime.tracers:
             attempt = partial(traced, self.runtime.tracers, self.scheme, call, attempt)
-        if call.operation not in _REPEATABLE:
+        if not call.operation.endswith("cleanup"):
             return attempt()
-        attempts = 0
-
-        def counted() -> Any:
-            nonlocal attempts
-            attempts += 1
-            try:
-                return attempt()
-            except _DONE_ALREADY.get(call.operation, ()):
-                if attempts == 1:
-                    raise
-                return None
-
-        result: T = self.context.retry(counted)
-        return result
+        with uncancellable():
+            return attempt()

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tensorquay.filesystems._cancellation import check_cancelled, sleep_unless_cancelled
-from tensorquay.plugin_api._errors import DeadlineExceededError, UnavailableError
+from tensorquay.plugin_api._errors import TRANSIENT as TRANSIENT
+from tensorquay.plugin_api._errors import Error
 
 T = TypeVar("T")
-
-TRANSIENT = (UnavailableError, DeadlineExceededError)
 
 _FIRST_DELAY = 0.2
 _LONGEST_DELAY = 20.0
@@ -46,7 +45,8 @@ class RetryPolicy:
         An error's payload may give `retry_after` seconds. One with `received` bytes made progress
         that the next attempt keeps, so it starts the count and the deadline anew.
         """
-        started, failures = self.clock(), []
+        started = self.clock()
+        failures: list[Error] = []
         while True:
             check_cancelled()
             try:

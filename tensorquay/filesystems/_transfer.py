@@ -1,16 +1,17 @@
 """Copies and moves a file within one backend, or between two."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 from tensorquay.filesystems._backend import Backend
-from tensorquay.filesystems._pinned import PinnedFile
+from tensorquay.filesystems._pinned import PinnedFile, is_same_version
 from tensorquay.filesystems._random_access import REQUEST_BYTES, RandomAccessFile
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.filesystems._temporary import temporary_name
 from tensorquay.filesystems._writable import WritableFile
 from tensorquay.plugin_api._errors import UnimplementedError
 from tensorquay.plugin_api._location import Location
-from tensorquay.plugin_api._tables import WriteOptions
+from tensorquay.plugin_api._tables import FileStat, WriteOptions
 
 Endpoint = tuple[Backend, Location]
 Progress = Callable[[int], object]
@@ -37,10 +38,15 @@ def rename(source: Endpoint, target: Endpoint, progress: Progress | None = None)
             f"the '{backend.scheme}' scheme cannot delete files, so copy this one instead",
             url=str(location),
         )
-    if not _is_one_file(source, target):
-        _stream(source, target, progress)
+    if _is_one_file(source, target):
+        return
+    sent = _stream(source, target, progress)
+    # If it has changed, someone replaced it meanwhile, or the target is a link that leads to it.
+    with closing(backend.open_reader(location.path)) as now:
+        is_unchanged = is_same_version(now.stat, sent)
+    if is_unchanged:
         backend.call("delete_file", location.path)
-        runtime.forget(backend, location.path)
+    runtime.forget(backend, location.path)
 
 
 def windows(reader: RandomAccessFile) -> Iterator[memoryview]:
@@ -51,7 +57,7 @@ def windows(reader: RandomAccessFile) -> Iterator[memoryview]:
     window = memoryview(bytearray(step))
     for offset in range(0, reader.size, step):
         chunk = window[: reader.size - offset]
-        reader.readinto(offset, chunk)
+        reader._fill(offset, chunk, bulk=True)
         yield chunk
 
 
@@ -64,15 +70,18 @@ def _within_backend(operation: str, source: Endpoint, target: Endpoint) -> None:
             runtime.forget(backend, path)
 
 
-def _stream(source: Endpoint, target: Endpoint, progress: Progress | None) -> None:
+def _stream(source: Endpoint, target: Endpoint, progress: Progress | None) -> FileStat:
+    """Gives the stat of the version that was copied."""
     backend, location = target
-    with RandomAccessFile(PinnedFile.open(*source)) as reader:
+    pinned = PinnedFile.open(*source)
+    with RandomAccessFile(pinned) as reader:
         handle = backend.open_writer(location.path, WriteOptions(size_hint=reader.size))
         with WritableFile(backend, handle) as writer:
             for chunk in windows(reader):
                 writer.append(chunk)
                 if progress is not None:
                     progress(len(chunk))
+    return pinned.stat
 
 
 def _is_one_file(source: Endpoint, target: Endpoint) -> bool:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorquay.plugin_api._errors import (
+    TRANSIENT,
     AlreadyExistsError,
+    CancelledError,
     Error,
     FailedPreconditionError,
     NotFoundError,
@@ -43,22 +46,36 @@ def _require_directory(plugin: "Plugin", folder: Location) -> None:
 
 
 def delete_recursively(plugin: "Plugin", path: str) -> None:
-    """Deletes all that it can, then raises the first error with counts of what is left."""
+    """Deletes all that it can, then raises the first error with counts of what is left.
+
+    An outage ends the work, because every further path would wait out the retries again.
+    """
     top = Location(plugin.scheme, path)
     if top.name and top.split_tail()[0].endswith("/") and plugin.stat(path).is_directory:
         top = top.sibling(top.name)  # With the slash, a link would be followed.
     left = {"undeleted_files": 0, "undeleted_dirs": 0}
     failures: list[Error] = []
 
+    def is_down() -> bool:
+        return bool(failures) and isinstance(failures[-1], TRANSIENT)
+
     def delete(location: Location, stat: FileStat | None) -> None:
         kind = "undeleted_files"
+        if is_down():
+            left["undeleted_dirs" if stat and stat.is_directory else kind] += 1
+            return
         try:
             if _delete_unless_directory(plugin, location, stat):
                 return
             kind = "undeleted_dirs"
             for name, child_stat in plugin.get_children(location.path):
                 delete(location.child(name), child_stat)
-            plugin.call("delete_dir", location.path)
+            if is_down():
+                left[kind] += 1
+            else:
+                plugin.call("delete_dir", location.path)
+        except CancelledError:
+            raise
         except Error as error:
             is_missing = isinstance(error, NotFoundError)
             if is_missing and location is top and kind == "undeleted_files":
@@ -69,12 +86,13 @@ def delete_recursively(plugin: "Plugin", path: str) -> None:
 
     delete(top, None)
     if failures:
-        raise type(failures[0])(
+        cause = failures[-1] if is_down() else failures[0]
+        raise type(cause)(
             f"could not delete {left['undeleted_files']} file(s) and "
-            f"{left['undeleted_dirs']} directory(ies); the first failure was {failures[0]}",
+            f"{left['undeleted_dirs']} directory(ies), because of {cause}",
             url=str(top),
             payload=left,
-        ) from failures[0]
+        ) from cause
 
 
 def _delete_unless_directory(plugin: "Plugin", location: Location, listed: FileStat | None) -> bool:
@@ -101,7 +119,7 @@ def copy_file(plugin: "Plugin", source: str, target: str) -> None:
             buffer = memoryview(bytearray(min(size, _COPY_CHUNK)))
             for offset in range(0, size, _COPY_CHUNK):
                 chunk = buffer[: size - offset]
-                reader.readv(offset, [chunk])
+                plugin.repeat(partial(reader.readv, offset, [chunk]))
                 writer.append(chunk)
             writer.close()
         finally:
@@ -116,8 +134,10 @@ def rename_file(plugin: "Plugin", source: str, target: str) -> None:
 def path_exists(plugin: "Plugin", path: str) -> bool:
     try:
         plugin.stat(path)
-    except (NotFoundError, FailedPreconditionError):
-        return False
+    except Error as error:
+        if plugin.means_absent(error, path):
+            return False
+        raise
     return True
 
 

@@ -1,11 +1,11 @@
 """Turns built-in exceptions and HTTP statuses into our errors."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._errors import Error
-from tensorquay.plugin_api._redaction import HIDDEN, redact
+from tensorquay.plugin_api._redaction import HIDDEN, redact, redact_url
 
 _BY_ERRNO: dict[int | None, type[Error]] = {
     errno.ENOSPC: errors.ResourceExhaustedError,
@@ -75,17 +75,25 @@ def as_error(cause: Exception, url: str | None, secrets: Iterable[str] = ()) -> 
     """
     error = cause if isinstance(cause, Error) else _translate(cause)
     if error.url is None and url is not None:
-        error.url = redact(url)
+        error.url = redact_url(url)
+    for link in _chain(error, lambda link: link.__cause__):
+        if isinstance(link, Error) and "attempts" in link.payload:  # So that retries do not nest.
+            error.payload.setdefault("attempts", link.payload["attempts"])
     secrets = tuple(secrets)
     error.args = (_hide(str(error.args[0]), secrets),)
-    link, seen = _earlier(error), set()
+    if any(_hide(text, secrets) != text for text in map(str, _chain(error, _earlier))):
+        error.__cause__ = None
+    return error
+
+
+def _chain(
+    error: BaseException, step: Callable[[BaseException], BaseException | None]
+) -> Iterator[BaseException]:
+    link, seen = step(error), set()
     while link is not None and id(link) not in seen:
         seen.add(id(link))
-        if _hide(text := str(link), secrets) != text:
-            error.__cause__ = None
-            break
-        link = _earlier(link)
-    return error
+        yield link
+        link = step(link)
 
 
 def _translate(cause: Exception) -> Error:

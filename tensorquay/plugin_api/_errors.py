@@ -5,7 +5,7 @@ import errno
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from tensorquay.plugin_api._redaction import redact
+from tensorquay.plugin_api._redaction import redact, redact_url
 
 
 class Code(enum.IntEnum):
@@ -40,10 +40,10 @@ class Error(Exception):
         self, message: str, *, url: str | None = None, payload: Mapping[str, Any] | None = None
     ) -> None:
         super().__init__(redact(message))
-        self.url = None if url is None else redact(url)
+        self.url = None if url is None else redact_url(url)
         self.payload: dict[str, Any] = dict(payload or {})
         if isinstance(self, OSError):
-            self.errno = self._errno
+            self.errno: int | None = self._errno
 
     def __str__(self) -> str:
         return f"{self.url}: {self.args[0]}" if self.url else str(self.args[0])
@@ -152,6 +152,10 @@ class UnauthenticatedError(Error, PermissionError):
 
     code = Code.UNAUTHENTICATED
     _errno = errno.EACCES
+
+
+TRANSIENT = (UnavailableError, DeadlineExceededError)
+"""The errors that another attempt may cure."""
 
 
 def missing_extra(purpose: str, package: str, extra: str | None) -> FailedPreconditionError:

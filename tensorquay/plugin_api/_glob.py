@@ -4,11 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tensorquay.plugin_api._errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-)
+from tensorquay.plugin_api._errors import Error, InvalidArgumentError
 from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
 
@@ -88,5 +84,7 @@ def _matches(
 def _children(plugin: "Plugin", folder: Location) -> list[tuple[str, FileStat | None]]:
     try:
         return plugin.get_children(folder.path)
-    except (NotFoundError, FailedPreconditionError):
-        return []
+    except Error as error:
+        if plugin.means_absent(error, folder.path):
+            return []
+        raise

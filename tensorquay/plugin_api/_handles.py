@@ -102,7 +102,10 @@ class WriteHandle(_Handle):
             self._position += len(data)
 
     def tell(self) -> int:
-        return self._position if self._table.tell is None else int(self._run("tell"))
+        position = self._position if self._table.tell is None else self._run("tell")
+        if not hasattr(position, "__index__") or position < 0:
+            raise self.plugin.broken(f"returned {position!r:.40} from tell", self.path)
+        return operator.index(position)
 
     def flush(self) -> None:
         if self._table.flush is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
-from tensorquay.plugin_api._redaction import redact
+from tensorquay.plugin_api._redaction import redact_url
 
 Url: TypeAlias = str | os.PathLike[str]
 
@@ -29,7 +29,7 @@ class Location(NamedTuple):
     path: str
 
     def __str__(self) -> str:
-        return self.path if self.scheme == LOCAL else redact(self.url)
+        return self.path if self.scheme == LOCAL else redact_url(self.url)
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"

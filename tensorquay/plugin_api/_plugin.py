@@ -1,5 +1,6 @@
 """A started plugin: calls its table, fills in defaults, and checks what comes back."""
 
+import errno
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -7,8 +8,12 @@ from typing import Any, TypeVar
 from tensorquay.plugin_api._defaults import DEFAULTS, supports
 from tensorquay.plugin_api._error_mapping import as_error
 from tensorquay.plugin_api._errors import (
+    TRANSIENT,
+    AlreadyExistsError,
+    Error,
     FailedPreconditionError,
     InternalError,
+    InvalidArgumentError,
     NotFoundError,
     UnimplementedError,
 )
@@ -23,12 +28,41 @@ LISTINGS = frozenset(
     {"get_children", "get_matching_paths", "get_unfinished_uploads", "paths_exist"}
 )
 
+# Reads are absent because they resume instead; see `PinnedFile`.
+_REPEATABLE = frozenset(
+    {
+        *("init", "stat", "path_exists", "paths_exist", "is_directory", "get_file_size"),
+        *("get_children", "get_matching_paths", "get_unfinished_uploads", "abort_upload"),
+        *("new_random_access_file", "new_writable_file", "new_read_only_memory_region_from_file"),
+        *("random_access_file.stat", "create_dir", "recursively_create_dir", "copy_file"),
+        *("delete_file", "delete_dir"),
+    }
+)
+# What a repeated request says when only the answer to the first one was lost.
+_DONE_ALREADY = {
+    "create_dir": AlreadyExistsError,
+    "delete_file": NotFoundError,
+    "delete_dir": NotFoundError,
+}
+
+# Unchecked, a forgotten `return` would pass for "absent", or make every path the same path.
+_IS_VALID_RESULT: dict[str, Callable[..., bool]] = {
+    "translate_name": lambda name, path: isinstance(name, str),
+    "identity": lambda identity: isinstance(identity, str),
+    "path_exists": lambda exists, path: exists in (True, False),
+    "is_directory": lambda is_directory, path: is_directory in (True, False),
+    "get_file_size": lambda size, path: isinstance(size, int) and size >= 0,
+    "paths_exist": lambda answers, paths: len(answers) == len(paths) and None not in answers,
+    "get_matching_paths": lambda paths, pattern: all(isinstance(path, str) for path in paths),
+}
+
 
 class Plugin:
     """Every call raises only our errors, and passes through `invoke`."""
 
     def __init__(self, ops: PluginOps, context: PluginContext) -> None:
         self.ops = ops
+        self.context = context
         self.scheme = context.scheme
         self.capabilities = ops.capabilities
         self._secrets = tuple(secret_values(context.options))
@@ -43,6 +77,36 @@ class Plugin:
         return supports(self.ops, operation)
 
     def invoke(self, call: Call, function: Callable[[], T]) -> T:
+        if call.operation not in _REPEATABLE:
+            return self._attempt(call, function)
+        attempts = 0
+
+        def counted() -> Any:
+            nonlocal attempts
+            attempts += 1
+            try:
+                return self._attempt(call, function)
+            except _DONE_ALREADY.get(call.operation, ()):
+                if attempts == 1:
+                    raise
+                return None
+
+        result: T = self.repeat(counted)
+        return result
+
+    def repeat(self, request: Callable[[], T]) -> T:
+        """Retries a request that starts over each time, so that what it received is no progress."""
+
+        def from_the_start() -> T:
+            try:
+                return request()
+            except TRANSIENT as error:
+                error.payload.pop("received", None)
+                raise
+
+        return self.context.retry(from_the_start)
+
+    def _attempt(self, call: Call, function: Callable[[], T]) -> T:
         try:
             return function()
         except Exception as cause:
@@ -71,8 +135,12 @@ class Plugin:
         if function is None:
             return DEFAULTS[operation].run(self, *arguments)
         if operation in LISTINGS:  # A generator does its work, and fails, as it is consumed.
-            return self.invoke(Call(operation, path), lambda: list(function(self.fs, *arguments)))
-        return self.invoke(Call(operation, path), partial(function, self.fs, *arguments))
+            result = self.invoke(Call(operation, path), lambda: list(function(self.fs, *arguments)))
+        else:
+            result = self.invoke(Call(operation, path), partial(function, self.fs, *arguments))
+        if operation in _IS_VALID_RESULT and not _IS_VALID_RESULT[operation](result, *arguments):
+            raise self.broken(f"returned {result!r:.60} from {operation}", path or "")
+        return result
 
     def is_same_path(self, first: str, second: str) -> bool:
         return bool(self.call("translate_name", first) == self.call("translate_name", second))
@@ -87,8 +155,35 @@ class Plugin:
         """Whether `path` exists and is a directory."""
         try:
             return bool(self.call("is_directory", path))
-        except (NotFoundError, FailedPreconditionError):
-            return False
+        except Error as error:
+            if self.means_absent(error, path):
+                return False
+            raise
+
+    def means_absent(self, error: Error, path: str) -> bool:
+        """Whether `error` says that `path` is missing, or that a file is in a directory's place.
+
+        The second shares its code with troubles that say nothing of the path, such as an unknown
+        host key, so it is believed only if the file is found.
+        """
+        if not isinstance(error, FailedPreconditionError):
+            return isinstance(error, NotFoundError)
+        if (
+            isinstance(error.__cause__, NotADirectoryError)
+            or error.payload.get("errno") in (errno.ENOTDIR, errno.ELOOP)
+            or not self.supports("stat")
+        ):
+            return True
+        place = Location(self.scheme, path)
+        place = place.sibling(place.name)  # Without a trailing slash.
+        while place.name:
+            try:
+                return not self.stat(place.path).is_directory
+            except FailedPreconditionError:
+                place = place.parent
+            except (NotFoundError, InvalidArgumentError):  # The latter: above the scheme's top.
+                break
+        return False
 
     def get_children(self, path: str) -> list[tuple[str, FileStat | None]]:
         """Sorted by name. No name can lead out of the folder."""
@@ -120,6 +215,7 @@ class Plugin:
             or not isinstance(stat.size, int)
             or stat.size < 0
             or not isinstance(stat.version, str | None)
+            or not isinstance(stat.mtime_ns, int | None)
         ):
             raise self.broken(f"gave {stat!r} where a valid FileStat was due", path)
         return stat

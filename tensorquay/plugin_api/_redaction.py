@@ -14,6 +14,8 @@ _WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]+?(?=[:,.)]*(?:[\s'\"]|$))
 _SECRET_PARAMETER = re.compile(
     rf"([?&;][\w-]*(?:{_SECRET_WORDS}|key|sig)[\w-]*=)[^&;\s'\"]+", re.IGNORECASE
 )
+_URL_QUERY = re.compile(r"(https?://[^?]*)\?.+", re.IGNORECASE | re.DOTALL)
+_URL_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _SHORTEST_SECRET = 6  # Hiding a shorter value would garble ordinary words.
 
 
@@ -23,6 +25,11 @@ def redact(text: str) -> str:
     text = _WEB_TOKEN.sub(rf"\1{HIDDEN}@", text)
     text = _WEB_QUERY.sub(rf"\1?{HIDDEN}", text)
     return _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", text)
+
+
+def redact_url(url: str) -> str:
+    """As `redact`, for a text that is one URL, so that a space does not end it."""
+    return redact(_URL_QUERY.sub(rf"\1?{HIDDEN}", _URL_PASSWORD.sub(rf"\1:{HIDDEN}@", url)))
 
 
 def is_secret_name(name: str) -> bool:

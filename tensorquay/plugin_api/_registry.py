@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from tensorquay.plugin_api._errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
@@ -33,6 +32,7 @@ class Registry:
         self._fallback = fallback
         self._registered: dict[str, Registration] = {}
         self._discovered: dict[str, Registration] = {}
+        self._installed: dict[str, Any] | None = None
         self._lock = threading.Lock()
 
     def register(self, scheme: str, registration: Registration, *, replace: bool) -> None:
@@ -67,11 +67,14 @@ class Registry:
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def _entry_points(self) -> dict[str, Any]:
-        from importlib.metadata import entry_points
+        if self._installed is None:  # Not `cached_property`, whose lock a fork can copy while held.
+            from importlib.metadata import entry_points
 
-        return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+            points = entry_points(group=ENTRY_POINT_GROUP)
+            self._installed = {point.name.lower(): point for point in points}
+        return self._installed
 
     def _discover(self, scheme: str) -> Registration:
         if scheme in self._builtin or scheme not in self._entry_points:
@@ -80,7 +83,7 @@ class Registry:
         try:
             loaded = point.load()
             return Registration(loaded() if callable(loaded) else loaded)
-        except Exception as cause:
+        except (Exception, SystemExit) as cause:
             raise FailedPreconditionError(
                 f"the plugin for '{scheme}' ({point.value}) failed to load: {cause!r}; "
                 "repair or uninstall its package"

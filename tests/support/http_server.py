@@ -207,12 +207,13 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _send(self, owner, response, *limits):
-        headers = {"Content-Length": len(response.body)} | response.headers
+        headers = {"Date": formatdate(usegmt=True), "Content-Length": len(response.body)}
+        headers |= response.headers
         if owner.framing != "length":
             del headers["Content-Length"]
             is_chunked = owner.framing == "chunked"
             headers |= {"Transfer-Encoding": "chunked"} if is_chunked else {"Connection": "close"}
-        self.send_response(response.status)
+        self.send_response_only(response.status)
         for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()

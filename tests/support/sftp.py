@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -110,3 +111,54 @@ def sshd(tmp_path_factory):
 def sftp(sshd, tmp_path_factory):
     root = tmp_path_factory.mktemp("sftp")
     return SftpFolder(sshd.url_of(root), sshd.options, root, sshd)
+
+
+class Wire:
+    """A TCP relay to a loopback port that counts connections, and cuts or mutes them."""
+
+    def __init__(self, upstream_port):
+        self.connections = 0
+        self.cut_after = None  # Bytes, in either direction, until every connection is cut.
+        self._upstream, self._sockets, self._muted = upstream_port, [], set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        for each in list(self._sockets):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def mute(self):
+        """The connections that are open now pass nothing more."""
+        self._muted.update(self._sockets)
+
+    def close(self):
+        self._sockets.append(self._listener)
+        self.cut()
+        for each in self._sockets:
+            each.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                pair = (
+                    self._listener.accept()[0],
+                    socket.create_connection(("127.0.0.1", self._upstream)),
+                )
+                self.connections += 1
+                self._sockets += pair
+                for ends in (pair, pair[::-1]):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pass, args=ends, daemon=True).start()
+
+    def _pass(self, source, target):
+        with suppress(OSError):
+            while chunk := source.recv(1 << 16):
+                if (left := self.cut_after) is not None:
+                    self.cut_after = left - len(chunk) if left > len(chunk) else None
+                    if self.cut_after is None:
+                        self.cut()
+                if source not in self._muted:
+                    target.sendall(chunk)
+            target.shutdown(socket.SHUT_WR)
