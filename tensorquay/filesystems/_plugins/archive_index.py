@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import importlib
+import io
 import lzma
 import posixpath
 import struct
@@ -90,6 +91,7 @@ class _Cursor(RawReader):
     """It leaves its file open, and remembers a failure, which `zipfile` would take for damage."""
 
     def __init__(self, file: RandomAccessFile | Unpacked, position: int = 0) -> None:
+        self.name = ""
         self._file: Any = file
         self._position = position
         self.failure: errors.Error | None = None
@@ -182,9 +184,14 @@ def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
 def read_tar(outer: RandomAccessFile) -> Index:
     index = Index()
     if opener := _decompressor(outer.read(0, min(outer.size, tarfile.BLOCKSIZE))):
-        spool = Spool(lambda: _unpacking(_Cursor(outer), "the tar file", opener), None)
+
+        def open_stream(cursor: _Cursor) -> Any:
+            return opener(io.BufferedReader(cursor, STEP))  # Decompressors ask for 8 KiB at a time.
+
+        spool = Spool(lambda: _unpacking(_Cursor(outer), "the tar file", open_stream), None)
         index.unpacked = Unpacked(spool)
-    cursor, links = _Cursor(index.unpacked or outer), {}
+    cursor = _Cursor(index.unpacked or outer)
+    links: dict[str, str] = {}
     cursor.most_per_read = _MOST_TAR_HEADER_BYTES
     with cursor.parsing("the tar file"), tarfile.open(fileobj=cursor, mode="r:") as archive:
         last_offset = -1

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import fsspec
+from fsspec.implementations.dirfs import DirFileSystem
 
 from tensorquay.filesystems import _plugins
 from tensorquay.filesystems._plugins import generic_store
@@ -56,20 +57,24 @@ class _Adapter:
             )
         self.context = context
         self._kind, self._protocol = kind, protocol
-        self._given = None if instance is None else Store(instance)
+        self._given = None if instance is None else Store(instance, protocol)
         self._stores: dict[str, Store] = {}
 
     def locate(self, path: str, *, to_change: bool = False) -> tuple[Store, str]:
         url = f"{self._protocol}://{path}"
-        if Location(self._protocol, path).split_tail()[1]:
+        body, outer = Location(self._protocol, path).split_tail()
+        if outer:
             if to_change:
                 raise UnimplementedError("a chained URL can only be read")
             # Built anew each time, because it holds the outer file as it was at that moment.
             options = {**self.context.options, "skip_instance_cache": True}
             fs, url = fsspec.core.url_to_fs(url, **options)
-            store = Store(fs)
+            store = Store(fs, self._protocol)
+            if isinstance(fs, DirFileSystem):  # For an empty path fsspec gives the root twice.
+                url = body
         else:
             store = self._given or self._store_for(self._kind._get_kwargs_from_urls(url))
+            url = f"{store.protocol}://{path}"
         return store, store.native(url)
 
     def _store_for(self, from_url: Mapping[str, Any]) -> Store:
@@ -79,7 +84,7 @@ class _Adapter:
             if self._kind.async_impl:
                 options["use_listings_cache"] = False
             try:
-                self._stores.setdefault(key, Store(self._kind(**options)))
+                self._stores.setdefault(key, Store(self._kind(**options), self._protocol))
             except TypeError as cause:
                 raise InvalidArgumentError(f"bad storage options: {cause}") from cause
         return self._stores[key]
@@ -103,7 +108,7 @@ class _Adapter:
 
     def delete_recursively(self, path: str) -> None:
         store, name = self.locate(path, to_change=True)
-        if store.existing(name).get("islink"):
+        if store.is_link(name):
             store.delete_file(name)
         else:
             _defaults.delete_recursively(self._as_plugin(), path)
@@ -234,7 +239,7 @@ def registration_for(filesystem: Any) -> Registration:
     if ours := _OUR_PROTOCOLS.get((kind.__module__.partition(".")[0], kind.__name__)):
         options = {} if instance is None else _arguments_of(instance)
         return Registration(_plugins.for_protocol(ours).ops, options, ours)
-    protocol = kind.protocol if isinstance(kind.protocol, str) else kind.protocol[0]
+    protocol = generic_store.protocols_of(kind)[0]
     return Registration(_tables(kind, partial(_Adapter, kind, protocol, instance)))
 
 

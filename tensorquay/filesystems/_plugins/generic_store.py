@@ -15,6 +15,11 @@ from typing import Any
 
 from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.cached import (
+    CachingFileSystem,
+    SimpleCacheFileSystem,
+    WholeFileCacheFileSystem,
+)
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
@@ -32,6 +37,10 @@ Info = Mapping[str, Any]
 _CONTENT_KEYS = ("etag", "e_tag", "generation", "versionid", "version_id", "md5", "sha", "hex")
 _TIME_KEYS = ("mtime", "lastmodified", "last_modified", "modified", "updated", "modify", "created")
 _OTHER_KEYS = ("size", "ino", "unique", "modificationtime", "date_time", "time")
+# Some filesystems cut a URL at these, and would reach the file 'a' when asked for 'a?b'.
+_STAND_INS = {"?": "tq0question0mark0", "#": "tq0number0sign0"}
+# They are bypassed, because they serve the old bytes of a replaced file, or a mix.
+_CACHES = (CachingFileSystem, WholeFileCacheFileSystem, SimpleCacheFileSystem)
 
 
 def has_own(kind: type, *methods: str) -> bool:
@@ -47,7 +56,12 @@ def has_own(kind: type, *methods: str) -> bool:
 
 
 def is_wrapper(kind: type) -> bool:
-    return kind in (DirFileSystem, AsyncFileSystemWrapper)
+    return kind in (DirFileSystem, AsyncFileSystemWrapper, *_CACHES)
+
+
+def protocols_of(owner: Any) -> list[str]:
+    names = getattr(owner, "protocol", ())
+    return [names] if isinstance(names, str) else list(names)
 
 
 def can_delete(kind: type) -> bool:
@@ -82,12 +96,15 @@ def describe(info: Info) -> FileStat:
 class Store:
     """Thread-safe. Its paths are those of the innermost filesystem; `native` makes them."""
 
-    def __init__(self, fs: Any) -> None:
+    def __init__(self, fs: Any, protocol: str) -> None:
+        self.protocol = _protocol_understood_by(fs, protocol)
         self._steps: list[Callable[[str], str]] = [fs._strip_protocol]
         while is_wrapper(type(fs)):  # A wrapper claims every ability, and hides the real ones.
             if isinstance(fs, DirFileSystem):
                 self._steps.append(fs._join)
-            fs = fs.fs if isinstance(fs, DirFileSystem) else fs.sync_fs
+            if type(fs) in _CACHES and fs.compression:
+                raise UnimplementedError("an fsspec cache that decompresses cannot be read")
+            fs = fs.sync_fs if isinstance(fs, AsyncFileSystemWrapper) else fs.fs
             self._steps.append(fs._strip_protocol)
         if fs._pid != os.getpid():
             fs = copy.copy(fs)  # It builds a new instance, with connections of its own.
@@ -98,8 +115,15 @@ class Store:
             self._turn = vars(fs).setdefault("_tensorquay_lock", threading.RLock())
 
     def native(self, url: str) -> str:
+        for character, stand_in in _STAND_INS.items():
+            url = url.replace(character, stand_in)
         for step in self._steps:
             url = step(url)
+        for character, stand_in in _STAND_INS.items():
+            url = url.replace(stand_in, character)
+        if any(character in url for character in _STAND_INS):  # Each method strips it again.
+            is_whole = self._fs._strip_protocol(url) == url
+            self.require(is_whole, "reach a name that holds '?' or '#'")
         return url
 
     def info(self, path: str) -> Info:
@@ -132,11 +156,19 @@ class Store:
         self.existing(path, directory=True)
         with self._fresh() as fs:
             entries = fs.ls(path, detail=True)
-        return [
-            (name.rpartition("/")[2], FileStat() if _is_linked_folder(entry) else describe(entry))
+        listed = {
+            name.rpartition("/")[2]: FileStat() if _is_linked_folder(entry) else describe(entry)
             for entry in entries
             if (name := entry["name"].strip("/")) != path.strip("/")
-        ]
+        }
+        if isinstance(self._fs, LocalFileSystem):  # It hides a link that leads nowhere.
+            listed = dict.fromkeys(os.listdir(path), FileStat()) | listed
+        return list(listed.items())
+
+    def is_link(self, path: str) -> bool:
+        if isinstance(self._fs, LocalFileSystem):
+            return os.path.islink(path)
+        return bool(self.existing(path).get("islink"))
 
     def read(self, path: str, start: int, end: int) -> bytes:
         with self._fresh() as fs:
@@ -197,7 +229,7 @@ class Store:
 
     def delete_file(self, path: str) -> None:
         self.require(can_delete(self._kind), "delete a file by its literal name")
-        if not _is_linked_folder(self.existing(path)):
+        if not self.is_link(path):
             self.existing(path, directory=False)
         with self._fresh() as fs:
             fs.rm_file(path)
@@ -241,6 +273,24 @@ class Store:
             if not self._fs.async_impl:
                 self._fs.dircache.clear()
             yield self._fs
+
+
+def _protocol_understood_by(fs: Any, asked: str) -> str:
+    """A filesystem takes a prefix that it does not know for the name of a relative folder.
+
+    It may not know an alias, a subclass's new protocol, or that of a wrapper around it.
+    """
+    if isinstance(fs, AsyncFileSystemWrapper):
+        return _protocol_understood_by(fs.sync_fs, protocols_of(fs.sync_fs)[0])
+    inherited = (name for owner in (fs, *type(fs).__mro__) for name in protocols_of(owner))
+    for name in (asked, *inherited):
+        try:
+            stripped = fs._strip_protocol(f"{name}://probe")
+        except Exception:  # It reads what follows the prefix, so it knows the prefix.
+            return name
+        if not stripped.endswith((f"{name}://probe", f"{name}:/probe")):
+            return name
+    return asked  # Its paths are whole URLs.
 
 
 def _is_linked_folder(info: Info) -> bool:

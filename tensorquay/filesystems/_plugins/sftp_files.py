@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from tensorquay.filesystems._plugins import sftp_protocol as protocol
 from tensorquay.filesystems._plugins.sftp_pool import Connection
 from tensorquay.filesystems._plugins.sftp_protocol import Attributes, Op, Session
-from tensorquay.filesystems._retry import TRANSIENT
 from tensorquay.filesystems._temporary import temporary_name
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._buffers import Scatter
@@ -121,7 +120,7 @@ class Reader(_RemoteFile):
                         self._sample = offset, bytes(first[: min(scatter.received, _SAMPLE_BYTES)])
                 if describe(session.call(Op.FSTAT, self._handle).attributes()) != self.stat:
                     raise _changed()
-        except TRANSIENT as error:
+        except errors.TRANSIENT as error:
             error.payload["received"] = scatter.received
             raise
         return scatter.received

@@ -59,7 +59,8 @@ class Attributes(NamedTuple):
     mtime: int | None = None
 
     def packed(self) -> bytes:
-        flags, fields = 0, []
+        flags = 0
+        fields: list[int] = []
         times = None if self.mtime is None else (self.mtime, self.mtime)
         mode = None if self.mode is None else (self.mode,)
         for flag, values in ((_OWNER, self.owner), (_MODE, mode), (_TIMES, times)):

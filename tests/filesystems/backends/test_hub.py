@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+
+import tensorquay as tq
+from tests.support.reading import everything_shown_by, read, write
+from tests.support.requirements import need_module
+
+need_module("aiohttp")
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def url(hub):
+    tq.configure(filesystems={"hf": hub.options})
+    return hub.url
+
+
+def test_a_sharded_checkpoint_loads_by_its_repository(hub, url):
+    state = {name: np.full(300, ord(name), np.float32) for name in "abc"}
+    tq.save(hub.root, state, max_shard_size=1500)
+    np.testing.assert_equal(tq.load(url), state)
+
+
+def test_a_small_read_costs_two_requests_and_no_bytes_the_second_time(hub, url, data):
+    (hub.root / "big").write_bytes(data)
+    assert read(f"{url}/big", MIB, 9) == data[MIB:][:9]
+    assert (len(hub.api.requests), len(hub.storage.requests)) == (1, 1)
+    assert read(f"{url}/big", MIB, 9) == data[MIB:][:9]
+    assert hub.storage.body_bytes == MIB
+
+
+@pytest.mark.parametrize("size", [10, 5000], ids=["in git", "in storage"])
+def test_an_open_file_stays_at_its_commit_when_the_branch_moves_and_links_expire(hub, url, size):
+    (hub.root / "file").write_bytes(b"a" * size)
+    with tq.open_random_access(f"{url}/file") as file:
+        (hub.root / "file").write_bytes(b"b" * size)
+        hub.signature = "second-signature"
+        assert file.read(0, size) == b"a" * size
+    assert read(f"{url}/file") == b"b" * size
+
+
+@pytest.mark.parametrize(
+    ("revision", "spelled"),
+    [
+        ("v1.0", "v1.0"),
+        ("refs/pr/7", "refs/pr/7"),
+        ("refs/convert/parquet", "refs/convert/parquet"),
+        ("team/branch", "team%2Fbranch"),
+        (None, None),
+    ],
+)
+def test_a_revision_is_named_after_an_at_sign(hub, url, revision, spelled):
+    (hub.root / "a@b").write_bytes(b"old")
+    commit = hub.commit(revision)
+    (hub.root / "a@b").write_bytes(b"new")
+    assert read(f"{url}@{spelled or commit}/a@b") == b"old"
+    assert read(f"{url}/a@b", revision=revision or commit) == b"old"
+    assert tq.fs.glob(f"{url}@{spelled or commit}/*") == [f"{url}@{spelled or commit}/a@b"]
+    assert read(f"{url}/a@b") == b"new"
+
+
+@pytest.mark.parametrize("kind", ["models", "datasets", "spaces"])
+def test_each_kind_of_repository_is_read_and_listed(hub, url, kind):
+    hub.kind = kind
+    (hub.root / "file").write_bytes(b"abc")
+    assert tq.fs.listdir(f"hf://{kind}/owner/model") == ["file"]
+    assert read(f"hf://{kind}/owner/model/file") == b"abc"
+
+
+def test_a_renamed_repository_is_followed(hub, url):
+    (hub.root / "file").write_bytes(bytes(5000))
+    assert tq.fs.listdir("hf://owner/former-name") == ["file"]
+    assert read("hf://owner/former-name/file") == bytes(5000)
+
+
+def test_a_listing_of_several_pages_is_whole(hub, url):
+    hub.page_size, names = 2, [f"file {number}" for number in range(5)]
+    (hub.root / "folder").mkdir()
+    for name in names:
+        (hub.root / "folder" / name).write_bytes(b"abc")
+    assert list(tq.fs.walk(url)) == [(url, ["folder"], []), (f"{url}/folder", [], names)]
+
+
+def test_a_mirror_that_names_no_commit_is_pinned_by_its_etag(hub, url):
+    hub.api.rewrite = lambda request, reply: reply.headers.pop("X-Repo-Commit", None)
+    (hub.root / "file").write_bytes(b"old")
+    with tq.open_random_access(f"{url}/file") as file:
+        (hub.root / "file").write_bytes(b"new")
+        with pytest.raises(tq.AbortedError):
+            file.read(0, 3)
+
+
+@pytest.mark.parametrize("source", ["option", "environment", "login", "instance"])
+def test_the_token_reaches_the_hub_and_not_its_storage(hub, monkeypatch, tmp_path, source):
+    library = need_module("huggingface_hub")
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+    hub.token, url, options = "hf_secret", hub.url, {}
+    (hub.root / "file").write_bytes(bytes(5000))
+    if source == "option":
+        options["token"] = "hf_secret\n"
+    elif source == "environment":
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+    elif source == "login":
+        (tmp_path / "token").write_text(hub.token)
+    else:
+        tq.register_fsspec("mine", library.HfFileSystem(endpoint=hub.api.url, token=hub.token))
+        url = url.replace("hf", "mine")
+    assert read(f"{url}/file", **options) == bytes(5000)
+    assert [request.headers.get("Authorization") for request in hub.storage.requests] == [None]
+
+
+def test_token_false_sends_none(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    tq.fs.listdir(hub.url, storage_options={"token": False})
+    assert "Authorization" not in hub.api.requests[0].headers
+
+
+@pytest.mark.parametrize(
+    ("gated", "error", "advice"),
+    [(False, tq.UnauthenticatedError, "private"), (True, tq.PermissionDeniedError, "gated")],
+)
+def test_a_closed_repository_is_explained_and_not_called_missing(hub, url, gated, error, advice):
+    hub.token, hub.gated = "hf_right", gated
+    with pytest.raises(error, match=f"{advice}.*HF_TOKEN") as caught:
+        tq.fs.exists(f"{url}/file", storage_options={"token": "hf_SECRET"})
+    assert "SECRET" not in everything_shown_by(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("path", "error", "advice"),
+    [
+        ("gpt2", tq.InvalidArgumentError, "OWNER/NAME"),
+        ("datasets/name", tq.InvalidArgumentError, "OWNER/NAME"),
+        ("owner/model/../other", tq.InvalidArgumentError, "OWNER/NAME"),
+        ("buckets/owner/name/file", tq.UnimplementedError, "buckets"),
+        ("owner/model@nope/file", tq.NotFoundError, "no branch, tag or commit 'nope'"),
+    ],
+)
+def test_a_wrong_url_is_explained(url, path, error, advice):
+    with pytest.raises(error, match=advice):
+        read(f"hf://{path}")
+
+
+def test_offline_mode_sends_nothing(hub, url, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(tq.FailedPreconditionError, match="HF_HUB_OFFLINE"):
+        read(f"{url}/file")
+    assert not hub.api.requests
+
+
+def test_the_hub_cannot_be_written_to(url):
+    with pytest.raises(tq.UnimplementedError):
+        write(f"{url}/file", b"abc")
