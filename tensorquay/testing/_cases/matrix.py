@@ -79,7 +79,10 @@ def _transfer(operation: str, side: str, s: Scratch, name: str) -> None:
     try:
         s.call(operation, *((name, "other") if side == "source" else ("other", name)))
     except Error:
-        s.expect_file("other", NEW)
+        try:
+            s.expect_file("other", NEW)
+        except Error as loss:  # It must not pass for the error that the operation owes.
+            raise AssertionError(f"the failure lost the other file: {loss}") from loss
         raise
 
 
@@ -158,7 +161,7 @@ def _check_cell(row: str, column: str, s: Scratch) -> None:
 def _expect_one_of(
     allowed: list[Outcome], s: Scratch, name: str, action: Callable[[Scratch, str], object]
 ) -> None:
-    errors = tuple(each for each in allowed if isinstance(each, type))
+    errors: tuple[type[Error], ...] = tuple(each for each in allowed if isinstance(each, type))
     if isinstance(allowed[0], type):
         with expect_error(*errors):
             action(s, name)
