@@ -1,5 +1,6 @@
 """`ls`, `stat` and `cat`."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -24,7 +25,7 @@ def ls(urls: Sequence[str], long: bool, recursive: bool, as_json: bool) -> None:
     """List folders. The name of a folder ends in a slash."""
     failures = Failures()
     entries: list[tuple[str, Location, tq.FileStat]] = []
-    for url in urls or ["."]:
+    for url in urls or [os.getcwd()]:
         with failures.reported():
             location, found = runtime.locate(url), tq.fs.stat(url)
             if found.is_directory:

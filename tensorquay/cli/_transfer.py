@@ -198,9 +198,13 @@ def _refusal(message: str, location: Location) -> tq.Error:
 
 
 def _find(location: Location) -> tq.FileStat | None:
-    with suppress(tq.NotFoundError, tq.FailedPreconditionError, tq.UnimplementedError):
-        return tq.fs.stat(location.url)
-    return None
+    backend = _backend(location)
+    try:
+        return backend.stat(location.path) if backend.supports("stat") else None
+    except tq.Error as error:
+        if backend.means_absent(error, location.path):
+            return None
+        raise
 
 
 def _require_own_name(location: Location, verb: str) -> None:
