@@ -72,7 +72,10 @@ class Entry:
 
     @property
     def is_checksummed(self) -> bool:
-        return all(piece.checksum or piece.decode or not piece.nbytes for piece in self.pieces)
+        for piece in self.pieces:  # noqa: SIM110 - `all` takes three times as long.
+            if piece.checksum is None and piece.decode is None and piece.nbytes:
+                return False
+        return True
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ import numpy as np
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._errors import InvalidArgumentError, ResourceExhaustedError
 from tensorquay.tensor_io import _dtypes
+from tensorquay.tensor_io._collector import collector_paused
 from tensorquay.tensor_io._frameworks import FRAMEWORKS, framework_for
 from tensorquay.tensor_io._index import Entry
 from tensorquay.tensor_io._mapped import MappedFiles
@@ -113,8 +114,9 @@ def materialize(
                 ) from cause
             plan.add(entry, destination)
 
-    for name in made.keys() - {"jax"}:
-        prepare(name, made[name], plan)
+    with collector_paused(0 if mapped else len(saved_kinds)):
+        for name in made.keys() - {"jax"}:
+            prepare(name, made[name], plan)
     if progress is not None and "jax" in made:
         progress.expect(sum(entry.nbytes for table in made.values() for entry in table))
     plan.run(progress, bulk=bulk)

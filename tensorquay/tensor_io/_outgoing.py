@@ -50,10 +50,24 @@ class OutgoingTensor:
         values = self.source(box) if callable(self.source) else view_of(self.source, box)
         return np.asarray(values, self.dtype, order="C")
 
-    def chunks(self) -> Iterator[memoryview]:
-        """The bytes in C order, staged in bounded pieces. Can be iterated more than once."""
-        for box in boxes(self.shape, self.dtype.itemsize, self.staging_bytes):
-            yield raw_bytes(self.read(box))
+    def whole(self) -> memoryview | None:
+        """The one chunk of a small tensor that needs no staging: the quick way for many such."""
+        array = self.source
+        if (
+            type(array) is np.ndarray
+            and 0 < array.nbytes <= self.staging_bytes
+            and array.dtype == self.dtype
+            and array.flags.c_contiguous
+        ):
+            return raw_bytes(array)
+        return None
+
+    def chunks(self) -> Iterable[memoryview]:
+        """The bytes in C order, staged in bounded pieces. Can be called more than once."""
+        if (data := self.whole()) is not None:
+            return (data,)
+        parts = boxes(self.shape, self.dtype.itemsize, self.staging_bytes)
+        return (raw_bytes(self.read(box)) for box in parts)
 
 
 def boxes(shape: Shape, itemsize: int, most_bytes: int) -> Iterator[tuple[slice, ...]]:

@@ -47,9 +47,14 @@ class ReadPlan:
         """Fills `destination`, with a cast if need be, from all of `entry` or a range per axis."""
         if ranges is None and len(entry.pieces) == 1 and isinstance(destination, np.ndarray):
             piece = entry.pieces[0]
-            is_plain = piece.strides is None and piece.nbytes == destination.nbytes
+            nbytes, check = piece.nbytes, piece.checksum if self._verify else None
+            is_plain = piece.strides is None and nbytes == destination.nbytes
             if is_plain and _takes_raw_bytes(destination, entry, piece):  # The common case, fast.
-                self._add_run(entry, piece, 0, piece.nbytes, raw_bytes(destination))
+                if 0 < nbytes <= self._request_bytes and type(check) is not Crc:
+                    span = Span(piece.offset, nbytes, entry, piece, check, raw_bytes(destination))
+                    self._spans[piece.file].append(span)
+                else:
+                    self._add_run(entry, piece, 0, nbytes, raw_bytes(destination))
                 return
         ranges = tuple(map(range, entry.shape)) if ranges is None else ranges
         for piece in entry.pieces:
@@ -90,9 +95,6 @@ class ReadPlan:
             check = checksum
             if check is not None and step % check.chunk_size:
                 step += check.chunk_size - step % check.chunk_size
-        if 0 < end - begin <= step:
-            spans.append(Span(piece.offset + begin, end - begin, entry, piece, check, target))
-            return
         for at in range(0, end - begin, step):
             nbytes = min(step, end - begin - at)
             part = target and target[at : at + nbytes]

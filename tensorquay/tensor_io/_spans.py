@@ -122,7 +122,9 @@ def _fetch(source: Source, request: Request, progress: Progress | None, bulk: bo
 
 def _passes(span: Span, data: memoryview) -> bool:
     check, piece = span.check, span.piece
-    if isinstance(check, ChunkedXxh3):
+    if type(check) is ChunkedXxh3:
+        if span.nbytes == piece.nbytes:
+            return check.digest(data) == piece.digests
         return piece.digests.startswith(
             check.digest(data), check.digest_size(span.offset - piece.offset)
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._checkpoint import Checkpoint
+from tensorquay.tensor_io._collector import collector_paused
 from tensorquay.tensor_io._frameworks import Described, framework_of
 from tensorquay.tensor_io._handle import TensorHandle
 from tensorquay.tensor_io._index import FlatTree, TensorRef
@@ -56,6 +57,29 @@ def describe_leaf(path: Path, name: str, leaf: Any) -> Described | None:
 
 def split_state(state: Any) -> SplitState:
     """Leaves that are no tensors stay in the tree, and are checked when it is encoded."""
+    with collector_paused(len(state) if isinstance(state, dict) else 0):
+        return _split_flat(state) or _split_tree(state)
+
+
+def _split_flat(state: Any) -> SplitState | None:
+    """The quick way for a plain dict of untied tensors of one kind. None for any other state."""
+    if type(state) is not dict or set(map(type, state)) != {str} or not is_utf8("".join(state)):
+        return None
+    framework = framework_of(next(iter(state.values())))
+    if framework is None or len(set(map(type, state.values()))) != 1:
+        return None
+    TENSOR_COUNT.check(len(state))
+    try:
+        tensors, kinds, memories = zip(*map(framework.describe, state, state.values()), strict=True)
+    except TypeError:
+        return None
+    TENSOR_RANK.check(max(len(tensor.shape) for tensor in tensors))
+    if len(set(kinds)) != 1 or len(set(memories)) != len(state):
+        return None
+    return SplitState(FlatTree(kinds[0]), list(tensors), {})
+
+
+def _split_tree(state: Any) -> SplitState:
     tensors, aliases, kinds = [], {}, []
     paths: dict[str, Path] = {}
     first_names: dict[Hashable, str] = {}

@@ -1,3 +1,4 @@
+import gc
 import math
 import random
 from collections import Counter, OrderedDict, defaultdict, namedtuple
@@ -225,3 +226,17 @@ def test_progress_rises_to_the_total(tmp_path, name):
         assert calls == sorted(calls)
         assert calls[-1] == (18_000_000, 18_000_000)
         run(progress=True)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_many_tensors_leave_the_cycle_collector_as_it_was(tmp_path, was_enabled):
+    state = {f"w{n}": np.full(2, n) for n in range(5000)}
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        tq.save(tmp_path / "a.safetensors", state)
+        assert_same(tq.load(tmp_path / "a.safetensors"), state)
+        with pytest.raises(tq.InvalidArgumentError, match="odd"):
+            tq.save(tmp_path / "a.safetensors", {**state, "odd": np.ma.ones(1)})
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

@@ -13,6 +13,7 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io import _dtypes
 from tensorquay.tensor_io._annotations import REWRITE_HINT, check_version, is_ours
 from tensorquay.tensor_io._checksums import ChunkedXxh3
+from tensorquay.tensor_io._collector import collector_paused
 from tensorquay.tensor_io._index import CheckpointIndex, Entry, Packing, Piece, Shape
 from tensorquay.tensor_io._limits import INDEX_BYTES, TENSOR_COUNT, element_count
 from tensorquay.tensor_io._source import Source
@@ -27,6 +28,7 @@ SIGNED_START = f'{{"{METADATA}":{{"{HEADER_CHECKSUM_KEY}":"'.encode()
 """How a header of ours begins. Its checksum comes next, and covers all that follows."""
 SIGNED_FROM = len(SIGNED_START) + 16
 
+_BYTES_PER_TENSOR = 100  # About what it takes in a header.
 _CHUNK_SIZES = range(1 << 12, (1 << 30) + 1)
 
 
@@ -98,6 +100,11 @@ def read_header(source: Source, location: Location, checksum: str | None = None)
     if checksum is not None and text_checksum(raw) != checksum:
         problem = f"the header does not match its checksum in the index. {REWRITE_HINT}"
         raise damaged(source, location, problem)
+    with collector_paused(length // _BYTES_PER_TENSOR):
+        return _parse_header(source, location, raw, file.size)
+
+
+def _parse_header(source: Source, location: Location, raw: bytes, size: int) -> Header:
     try:
         # Objects come as tuples of pairs, since a dict would hide a repeated name.
         pairs = json.loads(raw.decode(), object_pairs_hook=tuple)
@@ -112,8 +119,8 @@ def read_header(source: Source, location: Location, checksum: str | None = None)
             if source.verify and not raw.startswith(signature):
                 raise _Malformed(f"the header does not match its checksum. {REWRITE_HINT}")
         TENSOR_COUNT.check(len(fields), location)
-        entries = _entries(fields, location, 8 + length)
-        return Header(raw, metadata, entries, _tiling(entries, 8 + length, file.size))
+        entries = _entries(fields, location, 8 + len(raw))
+        return Header(raw, metadata, entries, _tiling(entries, 8 + len(raw), size))
     except _Malformed as problem:
         raise damaged(source, location, str(problem)) from None
 

@@ -65,17 +65,19 @@ def in_file_order(tensors: Sequence[OutgoingTensor]) -> list[OutgoingTensor]:
 
 
 def encode_header(tensors: Sequence[OutgoingTensor], metadata: Mapping[str, str]) -> bytes:
-    fields: dict[str, Any] = {layout.METADATA: metadata, **{t.name: None for t in tensors}}
-    position = 0
+    to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+    fields = dict.fromkeys([tensor.name for tensor in tensors], "")
+    types: dict[Any, tuple[str, int]] = {}  # Models repeat a few, so each is spelled once.
+    end = 0
     for tensor in in_file_order(tensors):
-        begin, position = position, position + tensor.nbytes
-        shape = tensor.shape if tensor.packing is None else tensor.packing.shape
-        fields[tensor.name] = {
-            "dtype": dtype_name(tensor),
-            "shape": shape,
-            "data_offsets": (begin, position),
-        }
-    header = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+        if (known := types.get(key := (tensor.dtype, tensor.shape, tensor.packing))) is None:
+            shape = tensor.shape if tensor.packing is None else tensor.packing.shape
+            spelled = f'"dtype":"{dtype_name(tensor)}","shape":{to_json(shape)}'
+            known = types[key] = spelled, tensor.nbytes
+        begin, end = end, end + known[1]
+        name = to_json(tensor.name)
+        fields[tensor.name] = f',{name}:{{{known[0]},"data_offsets":[{begin},{end}]}}'
+    header = f'{{"{layout.METADATA}":{to_json(metadata)}{"".join(fields.values())}}}'.encode()
     header += b" " * (-(8 + len(header)) % _DATA_ALIGNMENT)
     INDEX_BYTES.check(len(header))
     return header
@@ -110,18 +112,27 @@ def write_shard(
     """Hashes and writes in one pass. The file is plain safetensors."""
     header, ordered = encode_header(tensors, metadata), in_file_order(tensors)
     digests = bytearray()
-    chunks = (c for tensor in ordered for c in checksum.passing(tensor.chunks(), digests))
-    _write(location, storage_options, header, ordered, chunks, advance)
+    _write(location, storage_options, header, ordered, _hashed(ordered, checksum, digests), advance)
     header_checksum = layout.text_checksum(header)
     return ShardRecord(location.name, header_checksum, checksum.chunk_size, digests.hex())
+
+
+def _hashed(
+    tensors: Sequence[OutgoingTensor], checksum: ChunkedXxh3, digests: bytearray
+) -> Iterator[memoryview]:
+    for tensor in tensors:
+        if (data := tensor.whole()) is None:
+            yield from checksum.passing(tensor.chunks(), digests)
+        else:
+            digests += checksum.digest(data)
+            yield data
 
 
 def _digests_in_parallel(tensors: Sequence[OutgoingTensor], checksum: ChunkedXxh3) -> bytes:
     def digest(batch: Sequence[OutgoingTensor]) -> bytearray:
         digests = bytearray()
-        for tensor in batch:
-            for _ in checksum.passing(tensor.chunks(), digests):
-                pass
+        for _ in _hashed(batch, checksum, digests):
+            pass
         return digests
 
     tasks = [partial(digest, batch) for batch in batches(tensors, STAGING_BYTES)]
