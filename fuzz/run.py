@@ -1,7 +1,7 @@
 """Fuzzes every parser with atheris. Any exception but one of our typed errors is a finding.
 
-An input's first byte picks the target and the rest is the file. A failing input is kept in
-build/fuzz/; give its path to run it again.
+An input's first byte picks the target and whether to verify, and the rest is the file. A failing
+input is kept in build/fuzz/; give its path to run it again, with the same --only.
 """
 
 import argparse
@@ -13,11 +13,15 @@ import atheris
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "fuzz"
+VERIFIED = 0x80  # Only some inputs, since checksums stop nearly all of those at the door.
 
 
 def load_targets(folder):
     sys.path.insert(0, str(ROOT))
-    with atheris.instrument_imports(include=["tensorquay"]):
+    # Tracing the storage layer too would only slow every run down.
+    files = (ROOT / "tensorquay" / "tensor_io").rglob("*.py")
+    modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
+    with atheris.instrument_imports(include=modules):
         from tests.tensor_io.formats.mutation import make_targets
 
         shutil.rmtree(folder, ignore_errors=True)
@@ -45,11 +49,13 @@ def main():
     corpus = work / "corpus"
     corpus.mkdir(exist_ok=True)
     for number, target in enumerate(chosen):
-        (corpus / f"seed-{number}").write_bytes(bytes([number]) + target.seed)
+        for first in (number, number | VERIFIED):
+            (corpus / f"seed-{first}").write_bytes(bytes([first]) + target.seed)
 
     def run_one(data):
-        if data:  # Unverified, or checksums would stop nearly every input at the door.
-            chosen[data[0] % len(chosen)].read(data[1:], verify=False)
+        if data:
+            target = chosen[(data[0] & ~VERIFIED) % len(chosen)]
+            target.read(data[1:], verify=None if data[0] & VERIFIED else False)
 
     options = [f"-max_total_time={arguments.seconds}", f"-artifact_prefix={work}/"]
     options += ["-timeout=20", "-rss_limit_mb=2048", "-max_len=16384", "-print_final_stats=1"]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorquay.tensor_io import _dtypes, _tree_codec
+from tensorquay.tensor_io import _tree_codec
 from tensorquay.tensor_io._checkpoint import Checkpoint
 from tensorquay.tensor_io._convert import plain_values
+from tensorquay.tensor_io._formats._parsing import is_extended
 from tensorquay.tensor_io._index import Array
 from tensorquay.tensor_io._names import filter_names
 from tensorquay.tensor_io._outgoing import OutgoingTensor, boxes, raw_bytes
@@ -92,7 +93,7 @@ def _compare_elements(
             if _have_same_bits(*parts):
                 continue
             if first.packing or not all(_is_numeric(part.dtype) for part in parts):
-                count += sum(a != b for a, b in zip(*(p.tolist() for p in parts), strict=True))
+                count += _count_unequal(*parts)
             elif (gaps := _gaps_beyond(*parts, tolerance)).size:
                 count += gaps.size
                 largest = float(np.max(gaps, initial=largest or 0))
@@ -106,13 +107,22 @@ def _have_same_bits(left: Array, right: Array) -> bool:
 
 
 def _is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufc" or dtype in _dtypes.FLOATING
+    return dtype.kind in "biufc" or is_extended(dtype)
+
+
+def _count_unequal(left: Array, right: Array) -> int:
+    if left.dtype == right.dtype and not left.dtype.hasobject:
+        # By their bytes, or a record that holds a NaN would differ from itself.
+        left, right = (part.view(f"V{part.itemsize}") for part in (left, right))
+        return int(np.count_nonzero(left != right))
+    return sum(a != b for a, b in zip(left.tolist(), right.tolist(), strict=True))
 
 
 def _gaps_beyond(left: Array, right: Array, tolerance: Tolerance) -> Array:
     """The differences that the tolerance does not cover."""
     kinds = {left.dtype.kind, right.dtype.kind}
-    exact: Any = np.complex128 if "c" in kinds else np.float64
+    is_complex = any("complex" in part.dtype.name for part in (left, right))
+    exact: Any = np.complex128 if is_complex else np.float64
     if any(part.dtype.kind in "iu" and part.itemsize == 8 for part in (left, right)):
         exact = object if kinds <= set("biu") else exact  # float64 would blur large integers.
     with np.errstate(all="ignore"):

@@ -12,7 +12,9 @@ from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io import _dtypes, _tree_codec
 from tensorquay.tensor_io._annotations import annotations_for
 from tensorquay.tensor_io._checkpoint import Checkpoint
+from tensorquay.tensor_io._formats._foreign import HOLDS_DTYPE
 from tensorquay.tensor_io._formats._safetensors_writer import DEFAULT_METADATA
+from tensorquay.tensor_io._formats._torch_state import Placeholder
 from tensorquay.tensor_io._index import Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._materialize import Wishes
 from tensorquay.tensor_io._names import filter_names, no_such_tensor
@@ -48,6 +50,12 @@ class Conversion:
         if self._prefix and not chosen:
             raise no_such_tensor(f"{self._prefix}*", self._entries, source._location)
         chosen = self._storable(chosen)
+        if target.format == "npy" and len(chosen) != 1:
+            raise InvalidArgumentError(
+                f"npy holds exactly one array, not {len(chosen):,}; "
+                "choose it with --name, or convert to .npz",
+                url=str(source._location),
+            )
 
         first_names: dict[Entry, str] = {}
         aliases = {}
@@ -55,6 +63,8 @@ class Conversion:
             if (first := first_names.setdefault(self._entries[name], name)) != name:
                 aliases[self._renamed(name)] = self._renamed(first)
         self._stored = list(first_names.values())
+        if source.format.startswith("pytorch"):  # The one format whose own reader sees every name.
+            self._lose("tied tensors are stored once, and other tools will not see", aliases)
         self._annotations = annotations_for(self._tree(chosen, is_tied=bool(aliases)), aliases)
         self._metadata = self._carried_metadata()
         self._note_casts()
@@ -87,23 +97,32 @@ class Conversion:
     def _storable(self, names: list[str]) -> list[str]:
         """Strings are left out with a note. Leaving weights out is the user's decision."""
         format = self._target.format
-        strings = [n for n in names if self._entries[n].dtype.hasobject and format != "tensorflow"]
-        self._lose(f"{format} holds no string tensors, so these are left out", strings)
-        names, refused = [name for name in names if name not in strings], []
+        kept, strings, refused = [], [], []
         for name in names:
-            tensor = self._source[name]._as_outgoing(self._renamed(name))
-            try:
-                self._target.check_storable([tensor])
-                if tensor.packing and not format.startswith("safetensors"):
-                    raise InvalidArgumentError("it is packed")
-            except InvalidArgumentError:
+            if self._fits(name):
+                kept.append(name)
+            elif self._entries[name].dtype.kind in "OSU":
+                strings.append(name)
+            else:
                 refused.append(f"{name} ({self._source[name].dtype})")
         if refused:
             raise InvalidArgumentError(
                 f"{format} cannot hold {_some(refused)}; leave them out with --exclude",
                 url=str(self._source._location),
             )
-        return names
+        self._lose(f"{format} cannot hold these string tensors, so they are left out", strings)
+        return kept
+
+    def _fits(self, name: str) -> bool:
+        tensor = self._source[name]._as_outgoing(self._renamed(name))
+        tensor.dtype = self._wishes.dtype_for(self._entries[name])
+        if holds_dtype := HOLDS_DTYPE.get(self._target.format):
+            return tensor.packing is None and holds_dtype(tensor)
+        try:
+            self._target.check_storable([tensor])
+        except InvalidArgumentError:
+            return False
+        return True
 
     def _tree(self, chosen: list[str], *, is_tied: bool) -> Any:
         tree = self._source._index.tree
@@ -129,7 +148,8 @@ class Conversion:
             is_container = type(item) in (*MAPPINGS, list, tuple)
             if is_container or type(item) is TensorRef or _tree_codec.is_plain_value(item):
                 return True
-            dropped.append(f"{leaf_name(path)} ({type(item).__name__})")
+            kind = item.type_name if type(item) is Placeholder else type(item).__name__
+            dropped.append(f"{leaf_name(path) if path else 'the outermost object'} ({kind})")
             return False
 
         def clean(node: Any, path: Path) -> Any:
@@ -171,8 +191,17 @@ class Conversion:
         dtypes = Counter(self._entries[name].dtype for name in self._stored)
         for dtype, count in dtypes.items():
             cast = self._wishes.dtype
-            if cast is not None and dtype in _dtypes.FLOATING and not _holds(cast, dtype):
-                self.losses.append(f"{count} tensor(s) are rounded from {dtype} to {cast}")
+            if cast is not None and _dtypes.is_floating(dtype) and not _holds(cast, dtype):
+                loss = f"{count} tensor(s) are rounded from {dtype} to {cast}"
+                self.losses.append(loss + _lost_range(dtype, cast))
+
+
+def _lost_range(before: np.dtype[Any], after: np.dtype[Any]) -> str:
+    from ml_dtypes import finfo
+
+    if finfo(after).maxexp >= finfo(before).maxexp:
+        return ""
+    return f", in which values beyond {float(finfo(after).max):g} overflow"
 
 
 def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
@@ -193,7 +222,8 @@ def plain_values(tree: Any) -> Mapping[str, Any]:
         if type(leaf) not in (TensorRef, FlatTree):
             values[leaf_name(path)] = leaf
 
-    map_tree(tree, collect)
+    if type(tree) is not Placeholder:  # A whole pickled model has no name, only its tensors do.
+        map_tree(tree, collect)
     return values
 
 

@@ -14,6 +14,7 @@ from tensorquay.plugin_api._errors import (
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._annotations import apply_annotations
 from tensorquay.tensor_io._formats import _foreign, _pieces, _safetensors, _sharded, _sharded_index
+from tensorquay.tensor_io._formats._parsing import listed
 from tensorquay.tensor_io._index import CheckpointIndex
 from tensorquay.tensor_io._source import Source
 
@@ -25,6 +26,7 @@ _WEIGHTS_NAMES = (  # In the order in which transformers looks, so that both loa
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SINGLE_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy", ".gguf")
 _MARKUP = re.compile(r"<(!doctype|!--|\?xml|html|head|body|title|h1|error)", re.IGNORECASE)
 _LFS_POINTER = "version https://git-lfs"
 _ABSENT = (NotFoundError, FailedPreconditionError, PermissionDeniedError)
@@ -87,7 +89,12 @@ def _only_candidate(folder: Location, names: list[str]) -> str:
         and not _sharded_index.is_our_shard_name(name)
         and not re.search(r"-\d+-of-\d+\.", name)
     ]
-    candidates = [name for name in names if name.endswith(".safetensors.index.json")] or files
+    candidates = (
+        [name for name in names if name.endswith(".safetensors.index.json")]
+        or files
+        or [name for name in names if name.endswith("_model.bin.index.json")]
+        or [name for name in names if name.endswith("_model.bin")]
+    )
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -95,10 +102,11 @@ def _only_candidate(folder: Location, names: list[str]) -> str:
             f"the folder holds several checkpoints; name one of {candidates!r:.300}",
             url=str(folder),
         )
-    raise NotFoundError(
-        f"the folder holds no checkpoint: it has no {_WEIGHTS_NAMES[0]} and no index",
-        url=str(folder),
-    )
+    problem = f"the folder holds no checkpoint: it has no {_WEIGHTS_NAMES[0]} and no index"
+    # Never opened unasked: the only one may be an optimizer's state, beside missing weights.
+    if others := sorted(name for name in names if name.endswith(_SINGLE_FILE_SUFFIXES)):
+        problem += f". To read one of its files, name it: {listed(others)}"
+    raise NotFoundError(problem, url=str(folder))
 
 
 def _head(source: Source, location: Location) -> bytes:
@@ -125,10 +133,7 @@ def _parse(
         return _safetensors.parse(source, location)
     text = _text(head)
     if text.startswith("{") and may_be_index:
-        document = _sharded_index.read_index(source, location)
-        if _pieces.is_pieces_index(document):
-            return _pieces.parse(source, location, document)
-        return _sharded.parse(source, location, document, _parse_shard)
+        return _parse_index(source, location)
     if text.startswith(_LFS_POINTER):
         raise DataLossError(
             "this is a Git LFS pointer, not the weights; run `git lfs pull` to fetch them",
@@ -138,10 +143,20 @@ def _parse(
         raise _web_page(location)
     if index := _foreign.parse_file(source, location, head):
         return index
-    if head[8:10] == b'{"':  # Only the length is wrong, and the parser says how.
+    # Damaged, but plainly meant as one of these, whose parsers say what is wrong.
+    if head and may_be_index and location.name.endswith(".json"):
+        return _parse_index(source, location)
+    if head[8:10] == b'{"':
         return _safetensors.parse(source, location)
     problem = "is in no format that tensorquay knows, or is corrupt or truncated"
     raise DataLossError(f"the file {problem if head else 'is empty'}", url=str(location))
+
+
+def _parse_index(source: Source, location: Location) -> CheckpointIndex:
+    document = _sharded_index.read_index(source, location)
+    if _pieces.is_pieces_index(document):
+        return _pieces.parse(source, location, document)
+    return _sharded.parse(source, location, document, _parse_shard)
 
 
 def _web_page(location: Location) -> Error:

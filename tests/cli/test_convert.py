@@ -10,6 +10,7 @@ import tensorquay as tq
 from tests.support.command import run
 from tests.support.requirements import need_module
 from tests.support.states import assert_same, flip_byte, random_array, safetensors_bytes
+from tests.tensor_io.formats.crafting import SAMPLES
 
 
 @pytest.fixture
@@ -61,7 +62,12 @@ def test_selecting_and_casting_say_what_is_lost(tmp_path, state):
 def test_a_widening_cast_loses_nothing(tmp_path):
     tq.save(tmp_path / "a", {"w": np.ones(2, ml_dtypes.bfloat16)})
     assert run("convert", tmp_path / "a", tmp_path / "b", "--dtype", "float32").stderr == ""
-    assert "rounded" in run("convert", tmp_path / "a", tmp_path / "b", "--dtype", "float16").stderr
+
+
+def test_a_cast_to_a_smaller_range_says_where_it_ends(tmp_path):
+    tq.save(tmp_path / "a", {"w": np.ones(2, ml_dtypes.bfloat16)})
+    result = run("convert", tmp_path / "a", tmp_path / "b", "--dtype", "float16")
+    assert "rounded from bfloat16 to float16, in which values beyond 65504" in result.stderr
 
 
 def test_a_subtree_becomes_a_checkpoint_of_its_own(tmp_path, state):
@@ -112,6 +118,42 @@ def test_weights_that_the_target_cannot_hold_are_refused(tmp_path):
     assert result.exit_code == 2
     assert "q (F4)" in result.stderr
     assert not (tmp_path / "b.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("format", "message"), [("tensorflow", "scale (float8_e8m0fnu)"), ("npy", "one array, not 2")]
+)
+def test_a_refusal_comes_before_any_tensor_is_read(tmp_path, format, message):
+    source = tmp_path / "a.safetensors"
+    tq.save(source, {"w": np.ones(2), "scale": np.ones(2, ml_dtypes.float8_e8m0fnu)})
+    flip_byte(source, -1)  # Reading would find this first.
+    assert message in run("convert", source, tmp_path / "b", "--format", format).stderr
+
+
+def test_a_cast_makes_a_dtype_that_the_target_lacks_fit(tmp_path):
+    tq.save(tmp_path / "a", {"scale": np.ones(2, ml_dtypes.float8_e8m0fnu)})
+    run("convert", tmp_path / "a", tmp_path / "b", "--format", "tensorflow", "--dtype", "float32")
+    assert_same(tq.load(tmp_path / "b"), {"scale": np.ones(2, "float32")})
+
+
+def test_numpy_text_is_left_out_by_name_where_it_does_not_fit(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(2), labels=np.array(["cat", "dog"]))
+    assert "left out: labels" in run("convert", tmp_path / "a.npz", tmp_path / "out").stderr
+    assert list(tq.load(tmp_path / "out")) == ["w"]
+    assert run("convert", tmp_path / "a.npz", tmp_path / "b.npz").stderr == ""
+
+
+def test_a_pickled_model_converts_to_its_tensors(tmp_path):
+    source = SAMPLES / "torch/module.pt"
+    result = run("convert", source, tmp_path / "out")
+    assert "the outermost object (torch.nn.modules.container.Sequential)" in result.stderr
+    assert list(tq.load(tmp_path / "out")) == ["fc.weight", "fc.bias"]
+    assert run("diff", source, tmp_path / "out").exit_code == 0
+
+
+def test_names_that_torch_saw_and_other_tools_will_not_are_reported(tmp_path):
+    result = run("convert", SAMPLES / "torch/views.pt", tmp_path / "out")
+    assert result.stderr.endswith("other tools will not see: tied\n")
 
 
 def test_a_damaged_source_publishes_nothing(tmp_path, state):

@@ -1,5 +1,6 @@
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -68,6 +69,22 @@ def test_a_difference_at_the_end_of_a_tensor_larger_than_the_budget_is_found(dif
     changed[-1, -1] = 0.25
     result = diff({"w": np.zeros_like(changed)}, {"w": changed})
     assert result.stdout == "w: 1 of 9,000,000 elements differ, by up to 0.25\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "dtype", "expected"),
+    [
+        ([np.nan, 1], [np.nan, 3], ml_dtypes.float8_e4m3b11fnuz, "differ, by up to 2"),
+        ([1, -8], [1, 7], ml_dtypes.int4, "differ, by up to 15"),
+        ([(np.nan, 1), (0, 1)], [(np.nan, 1), (0, 2)], "f4,i4", "differ"),
+        (["a", "b"], ["a", "c"], "U1", "differ"),
+    ],
+)
+def test_dtypes_that_safetensors_lacks_are_compared(tmp_path, first, second, dtype, expected):
+    tq.save(tmp_path / "a.npy", np.array(first, dtype))
+    tq.save(tmp_path / "b.npy", np.array(second, dtype))
+    result = run("diff", tmp_path / "a.npy", tmp_path / "b.npy")
+    assert result.stdout == f"tensor: 1 of 2 elements {expected}\n"
 
 
 def test_trouble_is_status_two(tmp_path):

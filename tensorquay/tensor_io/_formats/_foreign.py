@@ -8,7 +8,7 @@ from typing import Any
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats import _unread
 from tensorquay.tensor_io._index import CheckpointIndex
-from tensorquay.tensor_io._outgoing import WriteJob
+from tensorquay.tensor_io._outgoing import OutgoingTensor, WriteJob
 from tensorquay.tensor_io._source import Source
 
 
@@ -21,6 +21,13 @@ WRITERS: dict[str, Callable[[WriteJob], None]] = {
     "npz": _lazy("_npz", "write"),
     "tensorflow": _lazy("_tensorflow_writer", "write"),
 }
+
+HOLDS_DTYPE: dict[str, Callable[[OutgoingTensor], bool]] = {
+    "npy": _lazy("_npy", "holds_dtype"),
+    "npz": _lazy("_npy", "holds_dtype"),
+    "tensorflow": _lazy("_tensorflow_writer", "holds_dtype"),
+}
+"""Whether a format has a tensor's dtype, for those who must know before they read the tensor."""
 
 # A legacy PyTorch file opens with one number, pickled in binary or in text.
 _LEGACY_TORCH = rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.|L119547037146038801333356L"

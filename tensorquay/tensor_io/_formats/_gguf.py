@@ -4,11 +4,9 @@ import re
 import struct
 from typing import Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
-
 from tensorquay.plugin_api._errors import DataLossError, NotFoundError, UnimplementedError
 from tensorquay.plugin_api._location import Location
+from tensorquay.tensor_io._dtypes import BYTE, DtypeTable
 from tensorquay.tensor_io._formats._parsing import Cursor, corrupt, listed
 from tensorquay.tensor_io._index import CheckpointIndex, Entry, Packing, Piece, Shape
 from tensorquay.tensor_io._limits import TENSOR_COUNT, TENSOR_RANK, TREE_DEPTH, element_count
@@ -17,9 +15,10 @@ from tensorquay.tensor_io._source import Source
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 
-_PLAIN: dict[int, Any] = {
-    0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: ml_dtypes.bfloat16,
-}  # fmt: skip
+_PLAIN = DtypeTable({
+    0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64",
+    30: "bfloat16",
+})  # fmt: skip
 
 # The name, the elements in a block, and the bytes in a block.
 _QUANTIZED = {
@@ -103,7 +102,7 @@ class _Header:
 
 def _entry(location: Location, record: _Record, start: int, room: int, swapped: bool) -> Entry:
     name, shape, kind, offset = record
-    dtype, packing = np.dtype(_PLAIN.get(kind, "u1")), None
+    dtype, packing = _PLAIN.get(kind, BYTE), None
     if kind in _QUANTIZED:
         type_name, elements, nbytes = _QUANTIZED[kind]
         if not shape or shape[-1] % elements:

@@ -14,7 +14,7 @@ from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedErr
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._annotations import annotations_for
 from tensorquay.tensor_io._formats._carrier import check_tensors, refuse_unless
-from tensorquay.tensor_io._formats._parsing import EXTENDED_DTYPES, corrupt, listed
+from tensorquay.tensor_io._formats._parsing import corrupt, extended_dtype, is_extended, listed
 from tensorquay.tensor_io._index import (
     Array,
     CheckpointIndex,
@@ -142,14 +142,11 @@ def _evaluate(text: str) -> tuple[np.dtype[Any], Shape, bool]:
         raise ValueError("the fields are not those of an .npy header")
     if type(descr) is not str:
         return descr_to_dtype(list(descr)), shape, fortran_order
-    if comment := _DTYPE_COMMENT.search(text):
-        dtype = EXTENDED_DTYPES[comment[1]]
-        if descr != _describe(dtype)[0]:
-            raise ValueError("the comment contradicts the description")
-    elif descr in _SAVED_BY_NUMPY:
-        dtype = EXTENDED_DTYPES[_SAVED_BY_NUMPY[descr]]
-    else:
-        dtype = np.dtype(descr)
+    comment = _DTYPE_COMMENT.search(text)
+    name = comment[1] if comment else _SAVED_BY_NUMPY.get(descr)
+    dtype = extended_dtype(name) if name else np.dtype(descr)
+    if dtype is None or (comment and descr != _describe(dtype)[0]):
+        raise ValueError("the comment is no dtype, or contradicts the description")
     return dtype, shape, fortran_order
 
 
@@ -166,7 +163,7 @@ def parse(source: Source, location: Location) -> CheckpointIndex:
 
 def _describe(dtype: np.dtype[Any]) -> tuple[Any, str]:
     """The header's description of a dtype, and its comment."""
-    if dtype.name in EXTENDED_DTYPES:
+    if is_extended(dtype):
         return f"|V{dtype.itemsize}", f" # dtype: {dtype.name}"
     return dtype_to_descr(dtype), ""
 
@@ -180,9 +177,13 @@ def encode_header(tensor: OutgoingTensor, location: Location) -> bytes:
     return _MAGIC + b"\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 
+def holds_dtype(tensor: OutgoingTensor) -> bool:
+    return tensor.dtype.itemsize > 0 and not tensor.dtype.hasobject
+
+
 def check_arrays(job: WriteJob, holder: str) -> None:
     check_tensors(job, holder)
-    refuse_unless(job, lambda t: t.dtype.itemsize and not t.dtype.hasobject, holder, "dtype")
+    refuse_unless(job, holds_dtype, holder, "dtype")
 
 
 def _is_one_tensor(job: WriteJob) -> bool:

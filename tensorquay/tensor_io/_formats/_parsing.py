@@ -6,19 +6,23 @@ import warnings
 from collections.abc import Iterable
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 from tensorquay.plugin_api._errors import DataLossError
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._limits import INDEX_BYTES
 
-EXTENDED_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(value)
-    for name, value in vars(ml_dtypes).items()
-    if isinstance(value, type) and issubclass(value, np.generic)
-}
-"""The dtypes that NumPy itself lacks, such as bfloat16, by name."""
+
+def extended_dtype(name: str) -> np.dtype[Any] | None:
+    """One of the dtypes that NumPy itself lacks, such as bfloat16. None if there is no such."""
+    import ml_dtypes  # Slow to import, and most files need none of it.
+
+    kind = vars(ml_dtypes).get(name)
+    return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
+
+
+def is_extended(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__.startswith("ml_dtypes")
 
 
 def corrupt(location: Location, problem: str) -> DataLossError:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorquay.plugin_api._location import Location
-from tensorquay.tensor_io._formats._parsing import EXTENDED_DTYPES, corrupt
+from tensorquay.tensor_io._formats._parsing import corrupt, extended_dtype
 from tensorquay.tensor_io._formats._pickle import Call, Global
 from tensorquay.tensor_io._index import Array
 from tensorquay.tensor_io._limits import element_count
@@ -40,7 +40,7 @@ def _dtype(node: Any) -> np.dtype[Any] | None:
             if type(kind) is str and _SIMPLE_TYPE.fullmatch(kind):
                 return np.dtype(f"{order}{kind}")
             if type(kind) is Global and kind.name.startswith("ml_dtypes.") and order != ">":
-                return EXTENDED_DTYPES.get(kind.name.removeprefix("ml_dtypes."))
+                return extended_dtype(kind.name.removeprefix("ml_dtypes."))
     return None
 
 

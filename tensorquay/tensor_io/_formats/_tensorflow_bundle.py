@@ -13,7 +13,8 @@ import numpy as np
 from tensorquay.plugin_api._errors import Error
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._checksums import CRC32C
-from tensorquay.tensor_io._formats._parsing import EXTENDED_DTYPES, corrupt
+from tensorquay.tensor_io._dtypes import DtypeTable
+from tensorquay.tensor_io._formats._parsing import corrupt
 from tensorquay.tensor_io._formats._protobuf import (
     bytes_field,
     fields,
@@ -44,11 +45,8 @@ _EXTENDED_TYPE_NAMES = {
 }  # fmt: skip
 _QUANTIZED_TYPE_NAMES = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
 
-DTYPES: dict[int, np.dtype[Any]] = {
-    **{code: np.dtype(name) for code, name in (_TYPE_NAMES | _QUANTIZED_TYPE_NAMES).items()},
-    **{code: EXTENDED_DTYPES[name] for code, name in _EXTENDED_TYPE_NAMES.items()},
-}
-TYPE_CODES = {dtype: code for code, dtype in DTYPES.items() if code not in _QUANTIZED_TYPE_NAMES}
+# The quantized types come last, so that they are read and never written.
+DTYPES = DtypeTable(_TYPE_NAMES | _EXTENDED_TYPE_NAMES | _QUANTIZED_TYPE_NAMES)
 
 Extent = tuple[int, int]
 """The start and length of a partition along one axis. A length of -1 is the whole axis."""

@@ -74,8 +74,9 @@ def parse_prefix_or_folder(source: Source, location: Location) -> CheckpointInde
     prefixes = {prefix for prefix in prefixes if prefix + INDEX_SUFFIX in names}
     if len(prefixes) > 1:
         raise InvalidArgumentError(
-            "this folder has several TensorFlow checkpoints and no `checkpoint` file that names "
-            f"the latest: open one of {listed(sorted(prefixes))}",
+            "this folder has several TensorFlow checkpoints, and the `checkpoint` file that names "
+            f"the latest is {'empty or damaged' if _STATE_FILE in names else 'missing'}: "
+            f"open one of {listed(sorted(prefixes))}",
             url=str(location),
         )
     return _parse_prefix(source, location.child(prefixes.pop())) if prefixes else None
@@ -125,7 +126,8 @@ def _parse_latest(source: Source, state: Location) -> CheckpointIndex:
     for prefix in candidates:
         if index := _parse_prefix(source, prefix):
             return index
-    for prefix in candidates:
+    # A sharded V1 checkpoint is recorded as a pattern.
+    for prefix in _candidates(state.parent, path.replace("-?????-of-", "-00000-of-")):
         if _is_file(source, prefix):
             refuse_v1(_read_start(source, prefix), prefix)
     raise NotFoundError(

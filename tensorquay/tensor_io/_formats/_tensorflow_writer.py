@@ -66,11 +66,15 @@ def _prefix(location: Location) -> Location:
     return location
 
 
+def holds_dtype(tensor: OutgoingTensor) -> bool:
+    return bundle.DTYPES.key_of(tensor.dtype) is not None
+
+
 def _check(job: WriteJob, metadata: bytes) -> None:
     holder = "a TensorFlow checkpoint"
     check_tensors(job, holder)
     refuse_unless(job, lambda tensor: tensor.name, holder, "name")
-    refuse_unless(job, lambda tensor: tensor.dtype in bundle.TYPE_CODES, holder, "dtype")
+    refuse_unless(job, holds_dtype, holder, "dtype")
     rows = (len(t.name.encode()) + 13 * len(t.shape) + _ROW_BYTES for t in job.tensors)
     INDEX_BYTES.check(len(metadata) + sum(rows), job.location)
     refuse_unless(job, _has_only_byte_strings, holder, "objects other than bytes")
@@ -115,7 +119,9 @@ def _append(file: WritableFile, tensor: OutgoingTensor, shard: int, job: WriteJo
     # Even an empty tensor takes some room, so that offsets record the order of the tensors.
     if padding := -size % _ALIGNMENT if size else _ALIGNMENT:
         file.append(bytes(padding))
-    record = Record(bundle.TYPE_CODES[tensor.dtype], tensor.shape, shard, offset, size, crc)
+    type_code = bundle.DTYPES.key_of(tensor.dtype)
+    assert type_code is not None
+    record = Record(type_code, tensor.shape, shard, offset, size, crc)
     return tensor.name.encode(), record.encode()
 
 

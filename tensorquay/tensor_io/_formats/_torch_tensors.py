@@ -9,8 +9,9 @@ import numpy as np
 
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._checksums import CRC32
+from tensorquay.tensor_io._dtypes import BY_NAME, DtypeTable
 from tensorquay.tensor_io._formats import _zip
-from tensorquay.tensor_io._formats._parsing import EXTENDED_DTYPES, corrupt, listed
+from tensorquay.tensor_io._formats._parsing import corrupt, extended_dtype, listed
 from tensorquay.tensor_io._formats._pickle import DICT, Call, Global, Persistent
 from tensorquay.tensor_io._index import Array, Entry, Packing, Piece, Shape
 from tensorquay.tensor_io._limits import TREE_DEPTH, element_count
@@ -23,13 +24,12 @@ _STORAGE_DTYPES = {
     "QUInt2x4": "uint8", "Untyped": "uint8", "_Untyped": "uint8",
 }  # fmt: skip
 _FLOAT4 = "float4_e2m1fn_x2"
-_DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: dtype for name, dtype in EXTENDED_DTYPES.items() if "int" not in name},
-    **{name: np.dtype(name) for name in _STORAGE_DTYPES.values()},
-    **{name: np.dtype(name) for name in ("uint16", "uint32", "uint64")},
-    **dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2", _FLOAT4), np.dtype("uint8")),
-    "bits16": np.dtype("uint16"),
-}
+_HALF_COMPLEX = ("complex32", "bcomplex32")  # Only newer releases of ml_dtypes have them.
+_DTYPES = DtypeTable(
+    {name: name for name in (*BY_NAME, *_HALF_COMPLEX)}
+    | dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2", _FLOAT4), "uint8")
+    | {"bits16": "uint16"}
+)
 
 _PARAMETERS = {
     "torch._utils._rebuild_parameter",
@@ -168,7 +168,8 @@ class Views:
             case Call(name="torch._utils._rebuild_tensor_v3", args=args) if len(args) > 6:
                 storage, flags = self._storage(args[0])[0], args[7:8]
                 dtype_name = args[6].name.removeprefix("torch.") if type(args[6]) is Global else ""
-                if dtype_name not in _DTYPES:
+                is_missing = dtype_name in _HALF_COMPLEX and extended_dtype(dtype_name) is None
+                if is_missing or dtype_name not in _DTYPES:
                     return None
             case _:
                 return None

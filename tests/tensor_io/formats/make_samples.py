@@ -93,7 +93,8 @@ def make_torch(folder):
         )
 
     save("dtypes", {name: tensor(name) for name in v.TORCH})
-    other = {name: tensor("uint8").view(getattr(torch, name)) for name in ["float4_e2m1fn_x2"]}
+    one_byte = ["float4_e2m1fn_x2", *v.TORCH_BITS]
+    other = {name: tensor("uint8").view(getattr(torch, name)) for name in one_byte}
     other["bits16"] = tensor("uint16").view(torch.bits16)
     other["complex32"] = tensor("uint32").view(torch.complex32)
     torch.save(other, folder / "rare-dtypes.pt")
@@ -133,6 +134,10 @@ def make_torch(folder):
         quantized = torch.quantize_per_tensor(base[0], 0.5, 1, torch.qint8)
         parts = {"coo": torch.eye(2).to_sparse(), "csr": torch.eye(2).to_sparse_csr()}
         torch.save({**parts, "quantized": quantized}, folder / "parts.pt")
+        kinds = {name: getattr(torch, name) for name in v.TORCH_QUANTIZED}
+        steps = torch.tensor([0.0, 1, 2, 3])
+        quantized = {name: torch.quantize_per_tensor(steps, 1, 0, k) for name, k in kinds.items()}
+        torch.save(quantized, folder / "quantized.pt")
     torch.serialization.set_crc32_options(False)
     torch.save({"w": base}, folder / "no-crc.pt")
     torch.serialization.set_crc32_options(True)

@@ -3,6 +3,7 @@
 The rule is that whatever a file holds, reading it gives values or one of our typed errors.
 """
 
+import json
 import shutil
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import tensorquay as tq
 from tensorquay.tensor_io._formats import _snappy
 from tensorquay.tensor_io._formats._protobuf import varint
+from tensorquay.tensor_io._formats._sharded_index import encode_index
 from tests.tensor_io.formats.crafting import SAMPLES, compress_index, unzipped, zipped
 from tests.tensor_io.formats.values import counting, values
 
@@ -57,12 +59,20 @@ def _as_literals(block):
     return stored
 
 
+def _signed(index):
+    """Gives one of our indexes a true checksum again, if it is still JSON of the right kind."""
+    try:
+        return encode_index(json.loads(index))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return index
+
+
 def make_targets(folder):
     """Each target's files are apart from every other's."""
     targets = {}
 
-    def add(name, file, url=None):
-        targets[name] = Target(file, url or file, file.read_bytes())
+    def add(name, file, url=None, wrap=bytes):
+        targets[name] = Target(file, url or file, file.read_bytes(), wrap)
 
     def copied(name, source):
         return shutil.copytree(SAMPLES / source, folder / name)
@@ -73,6 +83,7 @@ def make_targets(folder):
     add("npz-compressed", numpy / "compressed.npz")
     add("gguf", gguf / "big.gguf")
     add("gguf-split", gguf / "split-00001-of-00002.gguf")
+    add("gguf-quantized", gguf / "little.gguf")
     add("torch-zip", torch / "views.pt")
     add("torch-legacy", torch / "nested-legacy.pt")
     for name in ("views", "nested", "nested-protocol5", "module", "parts"):
@@ -100,6 +111,15 @@ def make_targets(folder):
     add("ours-tensorflow", folder / "bundle.index")
     tq.save(folder / "sharded", state, max_shard_size=100)
     add("ours-index", folder / "sharded/model.safetensors.index.json", folder / "sharded")
+    signed = shutil.copytree(folder / "sharded", folder / "signed")
+    add("index-signed", signed / "model.safetensors.index.json", signed, _signed)
+    pieces = folder / "pieces"
+    tq.save(pieces, {"w": tq.Shard(weight, (4, 6), (0, 0)), "rng": tq.PerRank([counting(2), 1])})
+    add("index-pieces", pieces / "tensorquay.index.json", pieces, _signed)
+    index = copied("torch-sharded", "torch") / "pytorch_model.bin.index.json"
+    weight_map = {"base": "views.pt", "w": "no-crc.pt", "int8": "dtypes-legacy.pt"}
+    index.write_text(json.dumps({"metadata": {"total_size": 207}, "weight_map": weight_map}))
+    add("index-pytorch", index, index.parent)
     header = b'{"w":{"dtype":"F32","shape":[4,6],"data_offsets":[0,96]},"__metadata__":{"a":"b"}}'
     (folder / "plain").write_bytes(len(header).to_bytes(8, "little") + header + weight.tobytes())
     add("safetensors", folder / "plain")

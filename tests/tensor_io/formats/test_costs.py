@@ -115,6 +115,21 @@ def test_listing_500_mb_is_cheap_and_a_tensor_costs_its_own_bytes(http_server, w
         assert http_server.body_bytes <= NBYTES + MIB
 
 
+@pytest.mark.parametrize("verify", [None, False])
+@pytest.mark.parametrize("format", ["npz", "tensorflow"])
+def test_only_the_first_verified_slice_costs_the_whole_tensor(http_server, format, verify):
+    need_module("aiohttp")
+    tq.configure(cache={"max_bytes": 0})
+    tq.save(http_server.root / "x", {"w": np.broadcast_to(VALUES, (4, ELEMENTS))}, format=format)
+    with tq.open_checkpoint(f"{http_server.url}/x", verify=verify) as checkpoint:
+        costs = []
+        for row in (1, 3):
+            http_server.reset()
+            assert_same(checkpoint["w"][row], VALUES)
+            costs.append(http_server.body_bytes // NBYTES)
+    assert costs == [5 if verify is None else 1, 1]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_sample_reads_the_same_from_s3(s3):
     urls = ["numpy/compressed.npz", "torch/nested.pt", "torch/views-legacy.pt", "tensorflow/run"]
@@ -147,12 +162,30 @@ def test_writers_stream_in_bounded_memory(tmp_path, format):
     shutil.rmtree(tmp_path)
 
 
-def test_no_framework_is_imported_to_read_its_files():
-    urls = ["torch/nested.pt", "torch/dtypes-legacy.pt", "tensorflow/named", "gguf/little.gguf"]
-    script = (
-        "import sys, tensorquay as tq\n"
-        "assert all([tq.load(url) for url in sys.argv[1:]])\n"
-        "assert not {'torch', 'tensorflow', 'gguf', 'google.protobuf'} & set(sys.modules)"
-    )
-    command = [sys.executable, "-c", script, *(crafting.SAMPLES / url for url in urls)]
+WITHOUT_FRAMEWORKS = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "tensorflow", "gguf", "jax", "google.protobuf"]))
+import numpy as np, tensorquay as tq
+from tensorquay.cli import _tensorquay
+
+def run(*arguments):
+    assert not _tensorquay.main(arguments, standalone_mode=False), arguments
+
+out, samples = sys.argv[1:]
+for format in ("npy", "npz", "tensorflow"):
+    tq.save(f"{out}/{format}", np.ones(2, "float32"), format=format)
+    assert tq.load(f"{out}/{format}").sum() == 2
+for url in ("torch/views.pt", "torch/views-legacy.pt", "tensorflow/run", "gguf/big.gguf"):
+    run("inspect", f"{samples}/{url}")
+    run("convert", f"{samples}/{url}", f"{out}/{url}", "--format", "tensorflow")
+    run("diff", f"{samples}/{url}", f"{out}/{url}")
+assert "ml_dtypes" not in sys.modules
+
+for url in ("torch/nested.pt", "torch/dtypes-legacy.pt", "tensorflow/named", "gguf/little.gguf"):
+    assert tq.load(f"{samples}/{url}")
+"""
+
+
+def test_no_framework_is_needed_and_ml_dtypes_only_for_its_dtypes(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, tmp_path, crafting.SAMPLES]
     subprocess.run(command, cwd=crafting.ROOT, check=True)

@@ -15,6 +15,7 @@ CHECKSUMMED = [
 UNPROTECTED = [
     "npy", "gguf", "gguf-split", "torch-legacy", "pickle-views", "pickle-nested",
     "pickle-nested-protocol5", "pickle-module", "pickle-parts", "tensorflow-state", "safetensors",
+    "gguf-quantized", "index-signed", "index-pieces", "index-pytorch",
 ]  # fmt: skip
 EXTREMES = [b"\0", b"\xff", b"\x7f", b"\x80", b"\xff" * 4, b"\xff" * 8, bytes(8), b"9" * 20, b"-1"]
 

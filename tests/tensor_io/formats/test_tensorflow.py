@@ -74,7 +74,10 @@ def test_iterator_state_is_left_out_with_a_warning(samples):
 def test_version_1_is_named(samples, tmp_path):
     shutil.copy(samples("tensorflow") / "v1.ckpt", tmp_path)
     (tmp_path / "checkpoint").write_text('model_checkpoint_path: "v1.ckpt"\n')
-    for url in (tmp_path, tmp_path / "v1.ckpt"):
+    (sharded := tmp_path / "sharded").mkdir()
+    shutil.copy(tmp_path / "v1.ckpt", sharded / "v1.ckpt-00000-of-00002")
+    (sharded / "checkpoint").write_text('model_checkpoint_path: "v1.ckpt-?????-of-00002"\n')
+    for url in (tmp_path, tmp_path / "v1.ckpt", sharded):
         with pytest.raises(tq.UnimplementedError, match="TensorFlow V1"):
             tq.load(url)
 
@@ -112,8 +115,11 @@ def test_a_remote_checkpoint_file_cannot_point_at_local_files(copy):
 
 
 def test_ambiguous_or_incomplete_paths_say_what_to_do(copy):
+    (copy / "run/checkpoint").write_text("")
+    with pytest.raises(tq.InvalidArgumentError, match="is empty or damaged: open one of"):
+        tq.load(copy / "run")
     (copy / "run/checkpoint").unlink()
-    with pytest.raises(tq.InvalidArgumentError, match="open one of 'ckpt-1', 'ckpt-2'"):
+    with pytest.raises(tq.InvalidArgumentError, match="missing: open one of 'ckpt-1', 'ckpt-2'"):
         tq.load(copy / "run")
     with pytest.raises(tq.InvalidArgumentError, match="open its prefix, 'named'"):
         tq.load(copy / "named.data-00000-of-00001")

@@ -59,6 +59,8 @@ def test_reads_the_bytes_of_dtypes_that_numpy_lacks(samples):
         float4 = checkpoint["float4_e2m1fn_x2"]
         assert (checkpoint.format, float4.dtype, float4.shape) == ("pytorch", "F4", (3, 10))
         assert_same(float4.read(), values("uint8"))
+        for name in v.TORCH_BITS:
+            assert_same(checkpoint[name].read(), values("uint8"))
         assert_same(checkpoint["bits16"].read(), values("uint16"))
         assert checkpoint["complex32"].read().tobytes() == values("uint32").tobytes()
 
@@ -148,6 +150,14 @@ def test_sparse_and_quantized_tensors_come_as_their_parts(samples):
         },
         "quantized": {"int_repr": [1, 3, 5, 7, 9, 11], "scale": 0.5, "zero_point": 1},
     }
+
+
+def test_every_quantized_dtype_gives_its_integers(samples):
+    state = tq.load(samples("torch") / "quantized.pt")
+    for name in ("qint8", "quint8", "qint32"):
+        assert_same(state[name]["int_repr"], np.arange(4, dtype=name[1:]))
+    assert state["quint4x2"]["packed"].tolist() == [0x10, 0x32]
+    assert state["quint2x4"]["packed"].tolist() == [0b11100100]
 
 
 def test_files_without_checksums_load_but_cannot_be_verified(samples):

@@ -12,7 +12,10 @@ PLAIN = [
 ]  # fmt: skip
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 TORCH = [*PLAIN, "bfloat16", *FLOAT8, "float8_e8m0fnu"]
-TENSORFLOW = [*PLAIN, "bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"]
+TORCH_BITS = ["bits8", "bits1x8", "bits2x4", "bits4x2"]
+TORCH_QUANTIZED = ["qint8", "quint8", "qint32", "quint4x2", "quint2x4"]
+SUB_BYTE = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2, "float4_e2m1fn": 4}
+TENSORFLOW = [*PLAIN, "bfloat16", *FLOAT8, "float8_e4m3b11fnuz", *SUB_BYTE]
 TENSORFLOW_QUANTIZED = ["qint8", "quint8", "qint16", "quint16", "qint32"]
 NUMPY = [*PLAIN, "S3", "datetime64[ms]", "timedelta64[s]", "<i2,<f4"]
 GGUF = ["int8", "int16", "int32", "int64", "float16", "float32", "float64"]
@@ -25,7 +28,7 @@ def values(dtype, shape=(3, 5), seed=""):
     dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
     positions = np.arange(math.prod(shape) * dtype.itemsize, dtype=np.uint64)
     mixed = (positions + np.uint64(zlib.crc32(f"{dtype}{seed}".encode()))) * np.uint64(2654435761)
-    mask = {"bool": 1, "int4": 15, "uint4": 15}.get(dtype.name, 255)
+    mask = (1 << {"bool": 1, **SUB_BYTE}.get(dtype.name, 8)) - 1
     return ((mixed * mixed >> np.uint64(40)).astype("u1") & mask).view(dtype).reshape(shape)
 
 
