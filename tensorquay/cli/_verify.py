@@ -15,7 +15,7 @@ from tensorquay.plugin_api._errors import (
     FailedPreconditionError,
     NotFoundError,
 )
-from tensorquay.plugin_api._redaction import redact
+from tensorquay.plugin_api._redaction import redact_url
 from tensorquay.tensor_io._checkpoint import open_checkpoint
 from tensorquay.tensor_io._steps import Run
 
@@ -47,7 +47,7 @@ def verify(urls: tuple[str, ...], as_json: bool) -> None:
 def _results(url: str) -> Iterator[dict[str, Any]]:
     """Of a checkpoint, or else of each step of a run."""
     try:
-        yield {"url": redact(url), **_check(url)}
+        yield {"url": redact_url(url), **_check(url)}
     except Error as error:
         steps = []
         if isinstance(error, NotFoundError):
@@ -56,7 +56,7 @@ def _results(url: str) -> Iterator[dict[str, Any]]:
         for step in steps:
             yield from _results(step.index_file.parent.url)
         if not steps:
-            yield {"url": redact(url), **_describe(error, url)}
+            yield {"url": redact_url(url), **_describe(error, url)}
 
 
 def _check(url: str) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _check(url: str) -> dict[str, Any]:
 
 
 def _describe(error: Error, url: str) -> dict[str, Any]:
-    tensor, message = error.payload.get("tensor"), str(error).removeprefix(f"{redact(url)}: ")
+    tensor, message = error.payload.get("tensor"), str(error).removeprefix(f"{redact_url(url)}: ")
     if isinstance(error, DataLossError):
         return {"status": "damaged", "message": message, "file": error.url, "tensor": tensor}
     if isinstance(error, FailedPreconditionError) and tensor is not None:

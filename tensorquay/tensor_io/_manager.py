@@ -214,6 +214,12 @@ class CheckpointManager:
             listed = f"; the latest steps are {known[-10:]}" if known else ""
             raise NotFoundError(problem + listed, url=str(self._run.folder))
         number, index_name = chosen
+        with failing_together(self._coordinator):
+            if wanted not in (None, number):
+                raise InvalidArgumentError(
+                    f"this rank asks for step {wanted}, and rank 0 for step {number}; "
+                    "they must agree"
+                )
         try:
             return self._read(number, index_name, read)
         except (DataLossError, AbortedError) as error:
@@ -273,6 +279,7 @@ class CheckpointManager:
                 checkpoint.verify(progress=lambda done, total: operation.note_progress())
         except (DataLossError, NotFoundError):
             return False
-        except FailedPreconditionError as error:  # Without checksums, no damage is known.
-            return "tensor" in error.payload
+        except FailedPreconditionError as error:
+            if "tensor" not in error.payload:  # Else it has no checksums, and no known damage.
+                raise
         return True

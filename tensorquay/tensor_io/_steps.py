@@ -90,8 +90,11 @@ class Run:
         backend = runtime.backend(self.folder.scheme, self.storage_options)
         for name in (INDEX_NAME, PIECES_INDEX_NAME):
             index = self.step_folder(number).child(name)
-            with suppress(NotFoundError, FailedPreconditionError):
+            try:
                 return Step(number, index, backend.stat(index.path))
+            except Error as error:
+                if not backend.means_absent(error, index.path):
+                    raise
         return None
 
     def find_all(self, numbers: list[int]) -> list[Step]:

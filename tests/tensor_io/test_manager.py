@@ -53,15 +53,18 @@ def test_loading_a_step_that_is_not_there_says_which_are(root):
         run.load(3, fallback=True)
 
 
-def test_storage_that_cannot_be_listed_is_not_an_empty_run(tmp_path):
+@pytest.mark.parametrize("operation", ["get_children", "stat"])
+@pytest.mark.parametrize("error", [tq.PermissionDeniedError, tq.FailedPreconditionError])
+def test_storage_that_refuses_to_answer_is_not_an_empty_run(tmp_path, operation, error):
     def deny(call, proceed):
-        if call.operation == "get_children":
-            raise tq.PermissionDeniedError("no entry")
+        if call.operation == operation:
+            raise error("the host is not trusted")
         return proceed()
 
+    tq.CheckpointManager(tmp_path).save(1, state(1))
     run = tq.CheckpointManager(hooked(tmp_path, deny))
     for ask in (run.steps, run.latest_step, run.load):
-        with pytest.raises(tq.PermissionDeniedError):
+        with pytest.raises(error):
             ask()
 
 
