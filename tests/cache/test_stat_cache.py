@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 import tensorquay as tq
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.filesystems._stat_cache import StatCache
+from tests.support.cached_origin import PATIENCE, in_thread
 from tests.support.reading import read, write
 
 
@@ -64,8 +66,25 @@ def test_this_processs_own_changes_are_seen_at_once(s3):
             read(url)
 
 
+@pytest.mark.parametrize("name", ["folder", "model.safetensors"])
+def test_a_checkpoint_that_this_process_saved_again_loads_anew(s3, name):
+    for step in range(3):
+        tq.save(f"{s3.url}/{name}", {"step": np.array(step)})
+        assert tq.load(f"{s3.url}/{name}")["step"] == step
+
+
 def test_it_holds_a_bounded_number_of_files():
     cache, stat = StatCache(), tq.FileStat(size=1, version="1")
     for number in range(10_001):
+        cache.get("storage", str(number), 3600)
         cache.put("storage", str(number), stat)
-    assert [cache.get("storage", path, 3600) for path in ("0", "1")] == [None, stat]
+    assert [cache.get("storage", path, 3600) for path in ("1", "0")] == [stat, None]
+
+
+def test_an_answer_that_a_write_has_overtaken_is_not_remembered():
+    cache = StatCache()
+    cache.get("storage", "a", 3600)
+    cache.forget("storage", "a")
+    in_thread(cache.get, "storage", "a", 3600).result(PATIENCE)
+    cache.put("storage", "a", tq.FileStat(size=1, version="old"))
+    assert cache.get("storage", "a", 3600) is None
