@@ -204,6 +204,12 @@ def test_a_tree_survives_a_round_trip_through_s3(s3):
     assert s3.keys() == []
 
 
+def test_a_dot_copies_the_contents_of_a_prefix(s3):
+    succeeds("cp", "-r", "src/.", s3.url)
+    succeeds("cp", "-r", f"{s3.url}/sub/.", "dst")
+    assert contents("dst") == {"b[1]": b"B"}
+
+
 def test_a_streamed_copy_reports_its_progress_window_by_window(tmp_path):
     tq.configure(io={"max_buffer_bytes": "1MiB"})
     Path("big").write_bytes(bytes(600_000))
