@@ -55,7 +55,7 @@ def test_a_passing_outage_is_survived(http_server, url, status, method):
 def test_resets_are_survived(http_server, url, method):
     http_server.fail(4, reset=True, method=method)
     assert read(url) == DATA
-    assert tq.stats().retries >= 2
+    assert tq.stats().retries == 4  # The HTTP client repeats none of them on its own.
 
 
 def test_pauses_double_with_jitter_up_to_a_ceiling(http_server, url, waits):

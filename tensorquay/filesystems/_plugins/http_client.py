@@ -104,7 +104,9 @@ class Client:
         arguments["timeout"] = aiohttp.ClientTimeout()
         if "connector" not in arguments:
             arguments["connector"] = aiohttp.TCPConnector(limit=0)  # Our callers are the limit.
-        return aiohttp.ClientSession(**arguments)
+        session = aiohttp.ClientSession(**arguments)
+        session._retry_connection = False  # Or it repeats a request after a reset, as we do.
+        return session
 
     def close(self) -> None:
         event_loop.run_cleanup(self.session.close())
