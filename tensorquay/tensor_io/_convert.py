@@ -197,8 +197,9 @@ class Conversion:
 
 
 def _lost_range(before: np.dtype[Any], after: np.dtype[Any]) -> str:
-    from ml_dtypes import finfo
+    import ml_dtypes
 
+    finfo: Any = ml_dtypes.finfo
     if finfo(after).maxexp >= finfo(before).maxexp:
         return ""
     return f", in which values beyond {float(finfo(after).max):g} overflow"

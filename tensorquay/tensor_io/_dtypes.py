@@ -72,7 +72,6 @@ PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 BY_NAME = DtypeTable({name: name for name in (*_SAFETENSORS_NAMES.values(), "complex128")})
 """By NumPy's names, which torch and JAX share."""
-FLOATING = DtypeTable({name: name for name in BY_NAME if "float" in name}).values()
 BYTE = np.dtype(np.uint8)
 
 
