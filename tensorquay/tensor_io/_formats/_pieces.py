@@ -103,10 +103,10 @@ def _checked_size(shard: _Shard) -> int:
 
 def _check_headers(source: Source, shards: list[_Shard]) -> None:
     def check(shard: _Shard) -> None:
-        header = _safetensors.read_header(source, shard.location)
-        is_same = _safetensors.text_checksum(header.raw) == shard.record.get("header_checksum")
-        if not is_same or 8 + len(header.raw) != shard.pieces[0].offset:
-            problem = "the header does not match its checksum in the index"
+        checksum = str(shard.record.get("header_checksum"))
+        header = _safetensors.read_header(source, shard.location, checksum)
+        if 8 + len(header.raw) != shard.pieces[0].offset:
+            problem = "the header does not end where the index says"
             raise _safetensors.damaged(source, shard.location, problem)
 
     runtime.workers.run_all([partial(check, shard) for shard in shards])

@@ -22,7 +22,8 @@ from tensorquay.tensor_io._ranks._agreement import (
 from tensorquay.tensor_io._ranks._coordinator import disagreement
 from tensorquay.tensor_io._tree import Path, RankValues, leaf_name, map_tree
 
-_LEAST_INDEX_BYTES_PER_PIECE = 30
+_LEAST_PIECE_BYTES = len("[0,64,[][]]")  # In the index, beside the numbers of its box.
+_CHECKSUM_BYTES = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +62,7 @@ class Plan:
             own_trees.append(offer["own_trees"])
         TENSOR_COUNT.check(len(self._tensors))
 
-        aliases, pieces = {}, []
+        aliases, pieces, index_bytes = {}, [], 0
         self.types: dict[str, tuple[str, Shape]] = {}
         for name, tensor in self._tensors.items():
             check_tiling(name, tensor.shape, tensor.holders)
@@ -70,14 +71,16 @@ class Plan:
                 continue
             self.types[name] = tensor.dtype, tensor.shape
             bits = _bits(tensor.dtype)
-            for (_, sizes), holders in tensor.holders.items():
+            for (start, sizes), holders in tensor.holders.items():
                 pieces.append(_Piece(name, math.prod(sizes) * bits // 8, holders))
+                if self.are_pieces:
+                    index_bytes += _LEAST_PIECE_BYTES + sum(len(f"{n},") for n in start + sizes)
         self.annotations = annotations_for(_with_rank_values(tree, own_trees), aliases)
-        # The index can only be larger than this, and finding out should not take the whole upload.
-        texts = sum(map(len, (*self.annotations.values(), *self.types)))
-        INDEX_BYTES.check(texts + _LEAST_INDEX_BYTES_PER_PIECE * len(pieces))
-
         self.chunk_size = chunk_size_for(sum(piece.nbytes for piece in pieces), len(self.types))
+        # The index can only be larger than this, and finding out should not take the whole upload.
+        index_bytes += _CHECKSUM_BYTES * sum(-(-p.nbytes // self.chunk_size) for p in pieces)
+        INDEX_BYTES.check(index_bytes + sum(map(len, (*self.annotations.values(), *self.types))))
+
         self.shards = [
             [[part.number for part in shard] for shard in batches(sorted(parts), max_shard_size)]
             for parts in _spread(pieces, len(own_trees))

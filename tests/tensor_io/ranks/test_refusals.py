@@ -6,7 +6,7 @@ import pytest
 import tensorquay as tq
 from tensorquay.tensor_io._limits import Limit
 from tensorquay.tensor_io._ranks import _planning
-from tests.tensor_io.ranks.threads import files_in, outcomes, run, versioned
+from tests.tensor_io.ranks.threads import INDEX, files_in, outcomes, run, shard_of, versioned
 
 ONES = np.ones(4, np.float32)
 
@@ -161,7 +161,17 @@ def test_a_folder_with_the_other_index_is_refused(tmp_path):
 
 
 def test_an_index_past_the_limit_is_refused_before_any_shard_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(_planning, "INDEX_BYTES", Limit("size of the index", 100))
-    for error in save_each(tmp_path / "new", shards(0, 4, 8)):
-        assert "over the limit of 100" in str(error)
-    assert list(tmp_path.iterdir()) == []
+    def save(name, most):
+        def main(c):
+            state = {f"w{n}": shard_of(np.ones((8, 4096)), c) for n in range(10)}
+            tq.save(tmp_path / name, state, coordinator=c)
+
+        monkeypatch.setattr(_planning, "INDEX_BYTES", Limit("size of the index", most))
+        return outcomes(4, main)
+
+    assert save("first", 10**9) == [None] * 4
+    size = (tmp_path / "first" / INDEX).stat().st_size
+    assert save("at the limit", size) == [None] * 4
+    for error in save("refused", size * 8 // 10):
+        assert "over the limit" in str(error)
+    assert not (tmp_path / "refused").exists()

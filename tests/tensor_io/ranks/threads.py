@@ -8,38 +8,12 @@ import numpy as np
 
 import tensorquay as tq
 from tensorquay.tensor_io._ranks import _coordinator, _store
+from tests.support.memory_store import MemoryStore
 
 INDEX = "tensorquay.index.json"
 TIMEOUT = 0.5
 PATIENCE = 60
 """Real seconds before a test gives up."""
-
-
-class MemoryStore:
-    """Behaves as torch's TCPStore does, which tests/integrations/torch checks."""
-
-    def __init__(self):
-        self.values = {}
-        self._lock = threading.Lock()
-
-    def set(self, key, value):
-        with self._lock:
-            self.values[key] = value
-
-    def add(self, key, amount):
-        with self._lock:
-            self.values[key] = b"%d" % (total := int(self.values.get(key, 0)) + amount)
-            return total
-
-    def compare_set(self, key, expected, desired):
-        with self._lock:
-            if self.values.get(key, b"") == expected:
-                self.values[key] = desired
-            return self.values.get(key, expected)
-
-    def delete_key(self, key):
-        with self._lock:
-            return self.values.pop(key, None) is not None
 
 
 class Clock:
@@ -175,7 +149,7 @@ def versioned(version, coordinator):
 
 def stored_version(url):
     """Fails unless the checkpoint is whole, and all of one version."""
-    state = tq.load(url, verify=True)
+    state = tq.load(url, verify=True, framework="numpy")
     arrays = state["split"], state["copied"], *state["own"].values
     assert {value for array in arrays for value in array.flat} == {state["version"]}
     return state["version"]

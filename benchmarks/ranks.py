@@ -1,0 +1,116 @@
+"""Times rank 0's planning and commit for many simulated ranks: `python -m benchmarks.ranks`.
+
+Each rank is a thread that calls `tq.save`, and holds one row of every tensor. The store and the
+storage are in memory, and the other ranks stand still while rank 0 is timed, in
+processor time.
+"""
+
+import argparse
+import gc
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import tensorquay as tq
+from tensorquay.tensor_io._ranks._store import StoreCoordinator
+from tests.support.memory_store import MemoryStore
+
+URL = "memory://ranks-benchmark"
+COLUMNS = 64
+TIMEOUT = 3600
+TABLE_HEAD = (
+    "| Ranks | Tensors | Pieces | Plan | Commit | Both, a piece | Store calls "
+    "| Index | Index, a piece | Opening it |\n|" + "--:|" * 10
+)
+
+
+class CountedStore:
+    def __init__(self, store):
+        self._store, self.calls = store, 0
+
+    def __getattr__(self, name):
+        self.calls += 1
+        return getattr(self._store, name)
+
+
+class SimulatedRank(StoreCoordinator):
+    """Sleeps where a real rank polls, which would take the processor from rank 0."""
+
+    def __init__(self, store, rank, meeting):
+        super().__init__(store, rank, meeting.parties, TIMEOUT)
+        self._meeting, self.seconds, self.calls = meeting, [], 0
+
+    def barrier(self, operation):
+        """Each of a save's two barriers is followed by one of rank 0's two phases."""
+        self._meeting.wait()
+        if self.rank == 0:
+            gc.freeze()  # A real rank 0 does not collect the others' garbage.
+            self._started = time.process_time(), self._store.calls
+        else:
+            self._meeting.wait()
+
+    def set(self, operation, key, value):
+        super().set(operation, key, value)
+        if key in (f"task/{self.world_size - 1}", "committed"):
+            self.seconds.append(time.process_time() - self._started[0])
+            self.calls += self._store.calls - self._started[1]
+            self._meeting.wait()
+
+
+def name_of(number):
+    return f"layers.{number}.attention.weight"
+
+
+def measure(ranks, tensors):
+    store, meeting = MemoryStore(), threading.Barrier(ranks)
+
+    def save(rank):
+        rows = np.full((tensors, 1, COLUMNS), rank, np.float32)
+        state = {
+            name_of(n): tq.Shard(row, (ranks, COLUMNS), (rank, 0)) for n, row in enumerate(rows)
+        }
+        try:
+            coordinator = SimulatedRank(CountedStore(store), rank, meeting)
+            tq.save(URL, state, coordinator=coordinator)
+        except BaseException:
+            meeting.abort()
+            raise
+        return coordinator
+
+    with ThreadPoolExecutor(ranks) as pool:
+        first, *_ = pool.map(save, range(ranks))
+    gc.unfreeze()
+    gc.collect()
+    started = time.process_time()
+    with tq.open_checkpoint(URL) as checkpoint:
+        opening = time.process_time() - started
+        assert checkpoint[name_of(tensors - 1)][:, 0].tolist() == list(range(ranks))
+    index_bytes = tq.fs.stat(f"{URL}/tensorquay.index.json").size
+    tq.fs.rmtree(URL)
+    (plan, commit), pieces = first.seconds, ranks * tensors
+    return [
+        *(f"{count:,}" for count in (ranks, tensors, pieces)),
+        *(f"{seconds:.2f} s" for seconds in (plan, commit)),
+        f"{(plan + commit) / pieces * 1e6:.0f} µs",
+        f"{first.calls:,}",
+        f"{index_bytes / 1e6:.1f} MB",
+        f"{index_bytes / pieces:.0f} B",
+        f"{opening:.2f} s",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16, 64, 256, 1024])
+    parser.add_argument("--tensors", type=int, nargs="+", default=[300])
+    options = parser.parse_args()
+    print(TABLE_HEAD)
+    for tensors in options.tensors:
+        for ranks in options.ranks:
+            print("|", " | ".join(measure(ranks, tensors)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""A small model with uneven sizes, and its optimizer, split over ranks in several ways."""
+
+from tests.support.requirements import need_module
+from tests.support.states import torch_bytes
+
+torch = need_module("torch")
+
+import torch.distributed as dist  # noqa: E402
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
+from torch.distributed.fsdp import fully_shard  # noqa: E402
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor  # noqa: E402
+from torch.distributed.tensor.parallel import (  # noqa: E402
+    ColwiseParallel,
+    RowwiseParallel,
+    parallelize_module,
+)
+
+LAYOUTS = {2: ["rows", "columns"], 4: ["rows", "columns", "grid", "hsdp", "fsdp+tp"]}
+
+
+def layouts():
+    return LAYOUTS.get(dist.get_world_size(), LAYOUTS[2])
+
+
+def trained(layout, seed):
+    """Has taken one step, so that the optimizer has a state."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(7, 10), torch.nn.Linear(10, 5))
+    model.register_buffer("scale", torch.rand(3).bfloat16())
+    _split(model, layout)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1 / seed, betas=(0.9 / seed, 0.99))
+    step(model, optimizer)
+    return model, optimizer
+
+
+def step(model, optimizer):
+    """Gradients that depend on the weights alone, and so not on how they are split."""
+    for parameter in model.parameters():
+        parameter.grad = 3 * parameter.detach()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _split(model, layout):
+    size = dist.get_world_size()
+    line = init_device_mesh("cpu", (size,))
+    if layout == "rows":
+        fully_shard(model, mesh=line)
+    elif layout == "columns":
+        _place(model, line, lambda p: [Shard(p.ndim - 1)])
+    elif layout != "whole":
+        grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
+        if layout == "grid":
+            _place(model, grid, lambda p: [Shard(0), Shard(p.ndim - 1)])
+        elif layout == "hsdp":
+            fully_shard(model, mesh=grid)
+        else:
+            parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+            fully_shard(model, mesh=grid["dp"])
+
+
+def _place(model, mesh, placements):
+    for layer in model:
+        for name, whole in list(layer.named_parameters()):
+            split = distribute_tensor(whole.detach(), mesh, placements(whole), src_data_rank=None)
+            setattr(layer, name, torch.nn.Parameter(split))
+
+
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def set_state(model, optimizer, state):
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+def gathered(node):
+    """A state as torch's own collectives assemble it, in a form that `==` compares by bits."""
+    if isinstance(node, dict):
+        return {key: gathered(item) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(map(gathered, node))
+    if isinstance(node, torch.Tensor):
+        whole = node.full_tensor() if isinstance(node, DTensor) else node
+        return whole.dtype, tuple(whole.shape), torch_bytes(whole)
+    return node
