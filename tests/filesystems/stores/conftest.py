@@ -6,6 +6,7 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems import _backend
 from tensorquay.filesystems._retry import RetryPolicy
+from tests.support.azure import connection_string
 from tests.support.requirements import need_module
 
 MIB = 1 << 20
@@ -29,6 +30,12 @@ class Store:
 
     def __truediv__(self, key):
         return f"{self.url}/{key}"
+
+    def options_at(self, endpoint):
+        """Those that reach the same bucket at another endpoint."""
+        if self.kind == "azure":
+            return {"connection_string": connection_string(endpoint)}
+        return {**self.options, "endpoint_url": endpoint}
 
     def sent(self, role):
         return list(filter(role, self.requests))

@@ -18,13 +18,6 @@ def told(error):
     return "".join(traceback.format_exception(error)) + repr(error) + repr(error.payload)
 
 
-def through(store, endpoint):
-    """The options that reach the same bucket at another endpoint."""
-    if store.kind == "azure":
-        return {"connection_string": azure.connection_string(endpoint)}
-    return {**store.options, "endpoint_url": endpoint}
-
-
 def test_two_endpoints_share_neither_a_client_nor_cached_blocks(source):
     def read(options):
         with tq.open(source / "file", "rb", storage_options=options) as file:
@@ -36,7 +29,7 @@ def test_two_endpoints_share_neither_a_client_nor_cached_blocks(source):
     source.put("file", b"here!")
     with run_relay(f"http://{source.upstream}") as other:
         other.inject("reply", when=source.is_read, edit=other_bytes, times=math.inf)
-        options = through(source, other.endpoint)
+        options = source.options_at(other.endpoint)
         assert [read(given) for given in (None, options) * 2] == [b"here!", b"there"] * 2
 
 

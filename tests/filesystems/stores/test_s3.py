@@ -127,6 +127,18 @@ def test_a_store_without_the_newer_checksums_gets_md5(store, content, monkeypatc
         assert [name for name in request.headers if "checksum" in name] == []
 
 
+@both_engines
+def test_a_store_that_refuses_conditions_is_still_read_at_one_version(source, data):
+    source.put("file", data)
+    options = {"local_expiry_check": True}
+    with tq.open_random_access(source / "file", storage_options=options) as file:
+        assert file.read(0, 9) == data[:9]
+        source.put("file", data[::-1])
+        with pytest.raises(tq.AbortedError):
+            file.read(2 * MIB, 9)
+    assert [request for request in source.requests if "if-match" in request.headers] == []
+
+
 @only_s3
 def test_a_store_that_wants_equal_parts_gets_them(store, large):
     write(store / "file", large, fixed_upload_size=True, default_block_size=6 * MIB)
