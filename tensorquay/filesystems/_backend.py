@@ -7,7 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorquay.filesystems._cancellation import uncancellable
+from tensorquay.filesystems._cancellation import run_cleanup
 from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._retry import RetryPolicy
 from tensorquay.filesystems._tracing import traced
@@ -129,7 +129,4 @@ class Backend(Plugin):
         attempt: Callable[[], T] = partial(super()._attempt, call, function)
         if self.runtime.tracers:
             attempt = partial(traced, self.runtime.tracers, self.scheme, call, attempt)
-        if not call.operation.endswith("cleanup"):
-            return attempt()
-        with uncancellable():
-            return attempt()
+        return run_cleanup(attempt) if call.operation.endswith("cleanup") else attempt()

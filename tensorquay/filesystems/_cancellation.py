@@ -2,11 +2,14 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
 from tensorquay.plugin_api._errors import CancelledError
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 _signals: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancellation", default=())
@@ -22,14 +25,15 @@ def cancellable(signal: threading.Event) -> Iterator[None]:
         _signals.reset(token)
 
 
-@contextmanager
-def uncancellable() -> Iterator[None]:
-    """For clean-up, which matters most when the caller has given up."""
-    token = _signals.set(())
-    try:
-        yield
-    finally:
-        _signals.reset(token)
+def run_cleanup(work: Callable[[], T]) -> T:
+    """Runs clean-up to its end, since it matters most when the caller has given up.
+
+    It gets a context of its own. A finalizer can run inside anyone's `ContextVar.set`, and Python
+    3.11 crashes if it sets a variable of the same context.
+    """
+    context = copy_context()
+    context.run(_signals.set, ())
+    return context.run(work)
 
 
 def check_cancelled() -> None:

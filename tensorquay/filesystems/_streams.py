@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import IO, Any, NoReturn, Self
 
-from tensorquay.filesystems._cancellation import uncancellable
+from tensorquay.filesystems._cancellation import run_cleanup
 from tensorquay.filesystems._exit import finalize_at_exit
 from tensorquay.filesystems._random_access import RandomAccessFile, open_random_access
 from tensorquay.filesystems._runtime import Options, runtime
@@ -176,8 +176,7 @@ class _PublishedByCloseOnly:
         file, self._in_block = self._raw.file, False
         try:
             if file._in_place and not file.closed and file._pid == os.getpid():
-                with uncancellable():  # An append has no old version to go back to.
-                    self.close()
+                run_cleanup(self.close)  # An append has no old version to go back to.
         finally:
             self._raw.close()
             how(file)

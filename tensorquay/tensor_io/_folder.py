@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorquay.filesystems._cancellation import uncancellable
+from tensorquay.filesystems._cancellation import run_cleanup
 from tensorquay.filesystems._retry import TRANSIENT, single_attempt
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.filesystems._writable import open_writable
@@ -226,8 +226,8 @@ def delete_files(folder: Location, names: Iterable[str], storage_options: Option
             failures.append(error)
         runtime.forget(backend, file.path)
 
-    with uncancellable():
-        runtime.workers.run_all([partial(delete, folder.child(name)) for name in names])
+    deletions = [partial(delete, folder.child(name)) for name in names]
+    run_cleanup(lambda: runtime.workers.run_all(deletions))
     return failures
 
 

@@ -1,3 +1,6 @@
+import contextvars
+import gc
+
 import pytest
 
 import tensorquay as tq
@@ -67,3 +70,18 @@ def test_at_exit_handlers_run_first_then_files_and_plugins_are_cleaned_up():
         file = tq.open_random_access("vault://a")
     """
     assert run_python(code).stdout.splitlines() == ["handler b''", "file", "plugin"]
+
+
+@pytest.mark.filterwarnings("ignore:.*dropped without close")
+@pytest.mark.parametrize("mode", ["r", "rb", "w", "wb", "a", "ab"])
+def test_no_finalizer_works_in_the_context_that_it_interrupts(watched, mode):
+    """Python 3.11 can collect garbage inside `ContextVar.set`, and crashes if that sets one."""
+    touched = contextvars.ContextVar("touched", default=False)
+    file = tq.open(write(f"{watched.url}/file", b""), mode)
+    if file.writable():
+        file.write(b"x" if "b" in mode else "x")
+    with tq.trace(lambda event: touched.set(True)):
+        del file
+        gc.collect()
+    assert watched.open_handles == []
+    assert not touched.get()
