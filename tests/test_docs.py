@@ -20,7 +20,7 @@ def runnable_blocks(page):
     return [block for block in BLOCK.findall(page.read_text()) if block[0] != "not-run"]
 
 
-@pytest.mark.parametrize("page", filter(runnable_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(runnable_blocks, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, s3, s3_server):
     with suppress(s3.client.exceptions.BucketAlreadyOwnedByYou):
         s3_server.new_bucket("models")

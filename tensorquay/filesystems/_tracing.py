@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tensorquay.plugin_api._errors import Code, Error
 from tensorquay.plugin_api._handles import Call
-from tensorquay.plugin_api._redaction import redact
+from tensorquay.plugin_api._redaction import redact_url
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def traced(tracers: Sequence[Tracer], scheme: str, call: Call, function: Callabl
         raise
     finally:
         duration = time.perf_counter() - started
-        path = call.path and redact(f"{scheme}://{call.path}").partition("://")[2]
+        path = call.path and redact_url(f"{scheme}://{call.path}").partition("://")[2]
         event = TraceEvent(scheme, call.operation, path, call.offset, call.length, duration, status)
         for tracer in tracers:
             _report(tracer, event)

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
@@ -71,12 +72,13 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
     def isfile(self, path: str) -> bool:
         try:
             return bool(self.info(path)["type"] == "file")
-        except _ABSENT:
+        except _ABSENT as error:
+            self._raise_unless_absent(path, error)
             return False
 
     def walk(self, path: str, *arguments: Any, **options: Any) -> Iterator[Any]:
         if len(arguments) < 3:
-            options.setdefault("on_error", _raise_unless_absent)
+            options.setdefault("on_error", partial(self._raise_unless_absent, path))
         yield from super().walk(path, *arguments, **options)
 
     def modified(self, path: str) -> datetime:
@@ -201,6 +203,12 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         self.makedirs(self._parent(path), exist_ok=True)
         return create()
 
+    def _raise_unless_absent(self, path: str, error: Exception) -> None:
+        if not isinstance(error, _ABSENT):
+            raise error
+        if isinstance(error, tq.FailedPreconditionError):
+            self.exists(path)  # Raises if the storage refused, as it does an unknown host.
+
     def _rmdir_if_empty(self, path: str) -> None:
         with suppress(*_ABSENT):
             self.rmdir(path)
@@ -304,8 +312,3 @@ def _describe(name: str, stat: tq.FileStat) -> dict[str, Any]:
 def _report(callback: Any, size: int) -> None:
     callback.set_size(size)
     callback.relative_update(size)
-
-
-def _raise_unless_absent(error: Exception) -> None:
-    if not isinstance(error, _ABSENT):
-        raise error

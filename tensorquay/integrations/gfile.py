@@ -186,6 +186,7 @@ def walk(
     try:
         children = tq.fs.scandir(top)
     except (tq.NotFoundError, tq.FailedPreconditionError) as error:
+        exists(top)  # Raises if the storage refused, as it does an unknown host.
         if onerror is not None:
             onerror(error)
         return

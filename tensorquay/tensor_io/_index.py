@@ -72,7 +72,7 @@ class Entry:
 
     @property
     def is_checksummed(self) -> bool:
-        for piece in self.pieces:  # noqa: SIM110 - `all` takes three times as long.
+        for piece in self.pieces:  # `all` takes three times as long.
             if piece.checksum is None and piece.decode is None and piece.nbytes:
                 return False
         return True

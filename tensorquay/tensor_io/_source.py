@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import IO
+from typing import IO, TypeVar
 
 from tensorquay.filesystems._backend import Backend
 from tensorquay.filesystems._random_access import RandomAccessFile, open_random_access
@@ -13,13 +13,15 @@ from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.filesystems._streams import RawReader
 from tensorquay.plugin_api._errors import (
     DataLossError,
-    FailedPreconditionError,
+    Error,
     InvalidArgumentError,
     NotFoundError,
     UnimplementedError,
 )
 from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
+
+T = TypeVar("T")
 
 _MOST_OPEN_FILES = 128  # Far below the usual limits on descriptors.
 
@@ -85,22 +87,27 @@ class Source:
         return runtime.workers.run_all(reads, 1 if file._is_local else None)
 
     def stat(self, location: Location) -> FileStat | None:
-        try:
-            return self.backend(location).stat(location.path)
-        except (NotFoundError, FailedPreconditionError, UnimplementedError):
-            return None
+        return self._unless_absent(self.backend(location).stat, location)
 
     def names(self, location: Location) -> list[str]:
         """What a folder holds; nothing if it is no folder, or cannot be listed."""
-        try:
-            return [name for name, _ in self.backend(location).get_children(location.path)]
-        except (NotFoundError, FailedPreconditionError, UnimplementedError):
-            return []
+        children = self._unless_absent(self.backend(location).get_children, location)
+        return [name for name, _ in children or ()]
 
     def close(self) -> None:
         self._closed = True
         while self._files:
             self._files.popitem()[1].close()
+
+    def _unless_absent(self, ask: Callable[[str], T], location: Location) -> T | None:
+        try:
+            return ask(location.path)
+        except UnimplementedError:
+            return None
+        except Error as error:
+            if self.backend(location).means_absent(error, location.path):
+                return None
+            raise
 
     def _open(self, location: Location) -> RandomAccessFile:
         try:

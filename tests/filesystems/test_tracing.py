@@ -42,7 +42,7 @@ def test_files_opened_earlier_and_worker_threads_are_reported(tmp_path):
     with tq.open_random_access(write(tmp_path / "file", bytes(20 << 20))) as file:  # noqa: SIM117
         with tq.trace(events.append):
             file.read(0, file.size)
-    assert sum(event.length for event in events) == 20 << 20
+    assert sum(event.length or 0 for event in events) == 20 << 20
 
 
 def test_without_a_callback_events_are_logged_without_secrets(watched, caplog):

@@ -131,6 +131,14 @@ def test_an_outage_is_not_taken_for_absence(fs, watched):
             question(watched.url)
 
 
+def test_a_refusal_is_not_taken_for_absence(fs, watched):
+    for operation in ("stat", "get_children", "new_random_access_file"):
+        watched.fail(operation, tq.FailedPreconditionError("unknown host"))
+    for question in (fs.isfile, fs.find, tq.load):
+        with pytest.raises(tq.FailedPreconditionError, match="unknown host"):
+            question(f"{watched.url}/file")
+
+
 def test_moving_takes_a_tree_along_and_never_deletes_the_only_copy(fs, tmp_path):
     fs.pipe_file(f"{tmp_path}/old/sub/file", b"data")
     fs.mv(f"{tmp_path}/old", f"{tmp_path}/new", recursive=True)

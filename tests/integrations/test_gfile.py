@@ -72,11 +72,12 @@ def test_a_folder_moves_between_disks(tmp_path, monkeypatch):
     assert (os.listdir(tmp_path), gfile.listdir(tmp_path / "new")) == (["new"], ["empty", "file"])
 
 
-def test_an_outage_is_not_taken_for_absence():
+@pytest.mark.parametrize("failure", [tq.UnavailableError, tq.FailedPreconditionError])
+def test_an_outage_or_a_refusal_is_not_taken_for_absence(failure):
     watched = Watched()
     tq.configure(io={"retries": 0})
     for operation in ("stat", "get_children"):
-        watched.fail(operation, ConnectionResetError())
+        watched.fail(operation, failure("not now"))
     for question in (gfile.exists, gfile.isdir, gfile.listdir, lambda url: list(gfile.walk(url))):
-        with pytest.raises(tq.UnavailableError):
+        with pytest.raises(failure):
             question(watched.url)
