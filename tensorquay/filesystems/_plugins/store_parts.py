@@ -62,7 +62,8 @@ class PartBuffers:
 
     def take(self, size: int, *, beyond_budget: bool) -> memoryview | None:
         with self._lock:
-            if self.in_use + size > self._budget() and not beyond_budget:
+            # The rest is for the threads and connections that send the parts.
+            if self.in_use + size > self._budget() * 15 // 16 and not beyond_budget:
                 return None
             self.in_use += size
             while self._idle:
