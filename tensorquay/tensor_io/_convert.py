@@ -169,7 +169,8 @@ class Conversion:
             return copy
 
         cleaned = clean(tree, ()) if is_kept(tree, ()) else {}
-        self._lose("these values cannot be stored, and are left out", dropped)
+        in_subtree = [name for name in dropped if name.startswith(self._prefix)]
+        self._lose("these values cannot be stored, and are left out", in_subtree)
         return cleaned
 
     def _carried_metadata(self) -> dict[str, str]:

@@ -151,6 +151,13 @@ def test_a_pickled_model_converts_to_its_tensors(tmp_path):
     assert run("diff", source, tmp_path / "out").exit_code == 0
 
 
+def test_what_lies_outside_the_subtree_is_no_loss(tmp_path):
+    source = SAMPLES / "torch/lightning.pt"
+    result = run("convert", source, tmp_path / "out", "--subtree", "state_dict", "--json")
+    assert json.loads(result.stdout)["losses"] == []
+    assert list(tq.load(tmp_path / "out")) == ["fc.weight", "fc.bias"]
+
+
 def test_names_that_torch_saw_and_other_tools_will_not_are_reported(tmp_path):
     result = run("convert", SAMPLES / "torch/views.pt", tmp_path / "out")
     assert result.stderr.endswith("other tools will not see: tied\n")
