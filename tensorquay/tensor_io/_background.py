@@ -51,10 +51,15 @@ class _Save(Future[None]):
 
     def _claim_error(self) -> BaseException | None:
         """The error of a finished save, for the first who asks."""
-        return super().exception() if self.done() and _process.unsettled.pop(self, None) else None
+        if not self.done() or _process.unsettled.pop(self, None) is None:
+            return None
+        return super().exception()
 
 
 class Lane:
+    _spare: list[mmap.mmap]
+    """The last snapshot's memory, once it is written. Popped, so that no reference lingers."""
+
     def __init__(self) -> None:
         self._reset()
 
@@ -117,7 +122,7 @@ class Lane:
     def _reset(self) -> None:
         self._generation = runtime.generation
         self._starting = threading.RLock()
-        self._spare: list[mmap.mmap] = []
+        self._spare = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lane, ()  # Saves in progress stay with their process.

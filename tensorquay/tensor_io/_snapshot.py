@@ -45,6 +45,7 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mma
         most_bytes = STAGING_BYTES if callable(tensor.source) else _HOST_BOX_BYTES
         for box in boxes(tensor.shape, tensor.dtype.itemsize, most_bytes):
             copies.append(_Copy(tensor, staged, box, view_of(staged, box).nbytes))
+    copies.sort(key=lambda copy: -copy.nbytes)  # So that the threads finish together.
     tasks = [partial(_copy, batch) for batch in batches(copies, STAGING_BYTES)]
     runtime.workers.run_all(tasks, _thread_count(tensors))
     for tensor, staged in zip(tensors, arrays, strict=True):

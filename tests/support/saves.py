@@ -11,6 +11,8 @@ from tensorquay.testing import with_faults
 INDEX = "model.safetensors.index.json"
 PATIENCE = 60
 
+_BOOKKEEPING = ("init", "cleanup", "translate_name", "random_access_file.cleanup")
+
 
 def state(version):
     """Two tensors of 64 bytes, so `max_shard_size=64` gives two shards."""
@@ -22,6 +24,43 @@ def version_of(loaded):
     assert list(loaded) == ["a", "b"]
     (version,) = set(np.concatenate(list(loaded.values())).tolist())
     return version
+
+
+class SingleFile:
+    files_when_tidy = 1
+
+    def save(self, url, version):
+        tq.save(f"{url}/w.safetensors", state(version))
+
+    def read(self, url):
+        return version_of(tq.load(f"{url}/w.safetensors", verify=True))
+
+
+class Folder:
+    files_when_tidy = 3
+
+    def save(self, url, version):
+        tq.save(url, state(version), max_shard_size=64)
+
+    def read(self, url):
+        return version_of(tq.load(url, verify=True))
+
+
+class Steps:
+    files_when_tidy = 3
+
+    def save(self, url, version):
+        tq.CheckpointManager(url, keep=1, max_shard_size=64).save(version, state(version))
+
+    def read(self, url):
+        manager = tq.CheckpointManager(url)
+        steps = manager.steps()
+        assert [version_of(manager.load(step, verify=True)) for step in steps] == steps
+        return steps[-1]
+
+
+def reaches_storage(call):
+    return call.operation not in _BOOKKEEPING
 
 
 def hooked(url, hook, scheme="hooked"):
