@@ -307,3 +307,12 @@ def test_deleting_a_tree_waits_out_an_outage_once(tmp_path, waits):
         tq.fs.rmtree(f"flaky://{tmp_path}")
     assert len(waits) == 5
     assert caught.value.payload == {"undeleted_files": 3, "undeleted_dirs": 2}
+
+
+def test_each_attempt_is_traced(tmp_path, waits):
+    register_flaky(ConnectionResetError, "stat", 2)
+    events = []
+    with tq.trace(events.append):
+        tq.fs.stat(f"flaky://{tmp_path}")
+    statuses = [event.status for event in events if event.operation == "stat"]
+    assert statuses == [tq.Code.UNAVAILABLE, tq.Code.UNAVAILABLE, tq.Code.OK]

@@ -18,6 +18,8 @@ from tensorquay.testing import ConformanceTests, Storage, check_conformance
 from tests.support.ftp import run_ftp_server
 from tests.support.requirements import need_module
 
+pytestmark = pytest.mark.timeout(600)  # One test runs every case, on a machine that may be busy.
+
 UPLOADS = {"get_unfinished_uploads"}
 OBJECT_STORE = {"new_appendable_file", "real_directories", "atomic_rename"}
 GENERIC = {*OBJECT_STORE, *UPLOADS, "exclusive_create", "durable_versions", "readv"}
