@@ -6,7 +6,7 @@ import sys
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import pytest
 
@@ -113,8 +113,10 @@ def run_s3_server():
 
 @pytest.fixture(scope="session")
 def s3_server():
-    need_module("botocore")
-    with run_s3_server() as server:
+    loader = need_module("botocore.loaders").JSONFileLoader
+    load = cache(loader().load_file)  # Each test's new client would parse megabytes of JSON.
+    with run_s3_server() as server, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "load_file", staticmethod(load))
         yield server
 
 

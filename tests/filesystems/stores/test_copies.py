@@ -1,6 +1,7 @@
 """Copies, moves and deletions touch exactly the names that they are given."""
 
 import math
+import tracemalloc
 
 import pytest
 
@@ -79,3 +80,20 @@ def test_a_copy_streams_from_one_store_to_the_next(s3, gcs, azure, large):
     tq.fs.rename(f"{gcs.url}/file", f"{azure.url}/file")
     tq.fs.rename(f"{azure.url}/file", f"{s3.url}/last")
     assert (s3.get("last"), gcs.keys(), azure.keys()) == (large, [], [])
+
+
+def test_a_copy_between_stores_holds_about_the_buffer_budget(s3, azure):
+    """No relay is in the way, because its memory would count."""
+    budget, size = 12 << 20, 60 << 20
+    tq.configure(io={"max_buffer_bytes": budget})
+    s3.put("first", bytes(size))
+    assert not tq.fs.exists(f"{s3.url}/last") | tq.fs.exists(f"{azure.url}/file")  # Connects.
+    tracemalloc.start()
+    try:
+        tq.fs.copy(f"{s3.url}/first", f"{azure.url}/file")
+        tq.fs.copy(f"{azure.url}/file", f"{s3.url}/last")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * budget
+    assert s3.get("last") == bytes(size)
