@@ -1,8 +1,7 @@
 """Times rank 0's planning and commit for many simulated ranks: `python -m benchmarks.ranks`.
 
 Each rank is a thread that calls `tq.save`, and holds one row of every tensor. The store and the
-storage are in memory, and the other ranks stand still while rank 0 is timed, in
-processor time.
+storage are in memory. Times are rank 0's processor time.
 """
 
 import argparse
@@ -36,27 +35,44 @@ class CountedStore:
 
 
 class SimulatedRank(StoreCoordinator):
-    """Sleeps where a real rank polls, which would take the processor from rank 0."""
+    """Runs only while it holds `turn`, and sleeps where a real rank polls."""
 
-    def __init__(self, store, rank, meeting):
+    def __init__(self, store, rank, meeting, turn):
         super().__init__(store, rank, meeting.parties, TIMEOUT)
-        self._meeting, self.seconds, self.calls = meeting, [], 0
+        self._meeting, self._turn, self.seconds, self.calls = meeting, turn, [], 0
 
     def barrier(self, operation):
         """Each of a save's two barriers is followed by one of rank 0's two phases."""
-        self._meeting.wait()
+        self._meet(times=1 if self.rank == 0 else 2)
         if self.rank == 0:
             gc.freeze()  # A real rank 0 does not collect the others' garbage.
-            self._started = time.process_time(), self._store.calls
-        else:
-            self._meeting.wait()
+            self._started = time.thread_time(), self._store.calls
 
     def set(self, operation, key, value):
         super().set(operation, key, value)
         if key in (f"task/{self.world_size - 1}", "committed"):
-            self.seconds.append(time.process_time() - self._started[0])
+            self.seconds.append(time.thread_time() - self._started[0])
             self.calls += self._store.calls - self._started[1]
-            self._meeting.wait()
+            self._meet(times=1)
+
+    def fail(self, operation, error):
+        self._meeting.abort()
+
+    def end(self, operation):
+        """The store goes with the measurement."""
+
+    def _meet(self, times):
+        self._turn.release()
+        try:
+            for _ in range(times):
+                self._meeting.wait()
+        finally:
+            self._turn.acquire()
+
+    def _join(self):
+        return "benchmark"
+
+    _invite = _join
 
 
 def name_of(number):
@@ -64,28 +80,23 @@ def name_of(number):
 
 
 def measure(ranks, tensors):
-    store, meeting = MemoryStore(), threading.Barrier(ranks)
+    store, meeting, turn = MemoryStore(), threading.Barrier(ranks), threading.Lock()
 
     def save(rank):
-        rows = np.full((tensors, 1, COLUMNS), rank, np.float32)
-        state = {
-            name_of(n): tq.Shard(row, (ranks, COLUMNS), (rank, 0)) for n, row in enumerate(rows)
-        }
-        try:
-            coordinator = SimulatedRank(CountedStore(store), rank, meeting)
+        with turn:
+            rows = enumerate(np.full((tensors, 1, COLUMNS), rank, np.float32))
+            state = {name_of(n): tq.Shard(row, (ranks, COLUMNS), (rank, 0)) for n, row in rows}
+            coordinator = SimulatedRank(CountedStore(store), rank, meeting, turn)
             tq.save(URL, state, coordinator=coordinator)
-        except BaseException:
-            meeting.abort()
-            raise
         return coordinator
 
     with ThreadPoolExecutor(ranks) as pool:
         first, *_ = pool.map(save, range(ranks))
     gc.unfreeze()
     gc.collect()
-    started = time.process_time()
+    started = time.thread_time()
     with tq.open_checkpoint(URL) as checkpoint:
-        opening = time.process_time() - started
+        opening = time.thread_time() - started
         assert checkpoint[name_of(tensors - 1)][:, 0].tolist() == list(range(ranks))
     index_bytes = tq.fs.stat(f"{URL}/tensorquay.index.json").size
     tq.fs.rmtree(URL)
@@ -104,7 +115,7 @@ def measure(ranks, tensors):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[16, 64, 256, 1024])
-    parser.add_argument("--tensors", type=int, nargs="+", default=[300])
+    parser.add_argument("--tensors", type=int, nargs="+", default=[100])
     options = parser.parse_args()
     print(TABLE_HEAD)
     for tensors in options.tensors:
