@@ -129,12 +129,14 @@ def _configured_filesystem(options: Mapping[str, Any]) -> Any:
     given = {name: options[name] for name in _USED[:4] if name in options}
     if isinstance(token := given.get("token"), str | os.PathLike):
         given["token"] = _token(os.path.expanduser(token))
+    elif token is None and os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+        given["token"] = "google_default"  # If that file fails, gcsfs goes on as somebody else.
     try:
         return GCSFileSystem(**given, asynchronous=True, skip_instance_cache=True)
     except (GoogleAuthError, KeyError, ValueError) as cause:
         raise errors.UnauthenticatedError(
             f"gcsfs cannot use these credentials ({type(cause).__name__}); "
-            "check the options token, project and access"
+            "check GOOGLE_APPLICATION_CREDENTIALS, or the options token, project and access"
         ) from None
 
 

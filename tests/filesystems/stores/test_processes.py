@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import threading
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -84,3 +85,13 @@ def test_obstore_refuses_a_forked_child_and_serves_the_parent_on(source, data):
         assert file.read(0, 9) == data[:9]
         run_in_fork(child)
         assert file.read(2 * MIB, 9) == data[2 * MIB :][:9]
+
+
+@pytest.mark.parametrize("source", ["obstore"], indirect=True)
+def test_obstore_works_in_a_spawned_child(source, data):
+    source.put("file", data)
+    context = multiprocessing.get_context("spawn")
+    with tq.open_random_access(source / "file") as file, ProcessPoolExecutor(1, context) as child:
+        assert child.submit(file.read, 5, 9).result() == data[5:14]
+    (read,) = source.sent(source.is_read)
+    assert "Botocore" not in read.headers["user-agent"]
