@@ -1,5 +1,7 @@
 """A small model with uneven sizes, and its optimizer, split over ranks in several ways."""
 
+from functools import cache
+
 from tests.support.requirements import need_module
 from tests.support.states import torch_bytes
 
@@ -16,11 +18,20 @@ from torch.distributed.tensor.parallel import (  # noqa: E402
     parallelize_module,
 )
 
-LAYOUTS = {2: ["rows", "columns"], 4: ["rows", "columns", "grid", "hsdp", "fsdp+tp"]}
+
+def layouts(size=None):
+    on_a_grid = ["grid", "hsdp", "fsdp+tp"] if (size or dist.get_world_size()) == 4 else []
+    return ["rows", "columns", *on_a_grid]
 
 
-def layouts():
-    return LAYOUTS.get(dist.get_world_size(), LAYOUTS[2])
+@cache
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+@cache
+def grid():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
 
 def trained(layout, seed):
@@ -35,7 +46,6 @@ def trained(layout, seed):
 
 
 def step(model, optimizer):
-    """Gradients that depend on the weights alone, and so not on how they are split."""
     for parameter in model.parameters():
         parameter.grad = 3 * parameter.detach()
     optimizer.step()
@@ -43,21 +53,18 @@ def step(model, optimizer):
 
 
 def _split(model, layout):
-    size = dist.get_world_size()
-    line = init_device_mesh("cpu", (size,))
-    if layout == "rows":
-        fully_shard(model, mesh=line)
-    elif layout == "columns":
-        _place(model, line, lambda p: [Shard(p.ndim - 1)])
-    elif layout != "whole":
-        grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
-        if layout == "grid":
-            _place(model, grid, lambda p: [Shard(0), Shard(p.ndim - 1)])
-        elif layout == "hsdp":
-            fully_shard(model, mesh=grid)
-        else:
-            parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
-            fully_shard(model, mesh=grid["dp"])
+    match layout:
+        case "rows":
+            fully_shard(model, mesh=line())
+        case "columns":
+            _place(model, line(), lambda p: [Shard(p.ndim - 1)])
+        case "grid":
+            _place(model, grid(), lambda p: [Shard(0), Shard(p.ndim - 1)])
+        case "hsdp":
+            fully_shard(model, mesh=grid())
+        case "fsdp+tp":
+            plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+            fully_shard(parallelize_module(model, grid()["tp"], plan), mesh=grid()["dp"])
 
 
 def _place(model, mesh, placements):

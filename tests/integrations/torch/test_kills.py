@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import tensorquay as tq
-from tests.integrations.torch.models import dist, torch
+from tests.integrations.torch.models import dist, line, torch
 from tests.support.saves import hooked
 from tests.tensor_io.ranks import threads
 
@@ -31,10 +31,9 @@ COMMITTED = ("after the commit", "amid the clean-up", "during the commit")
 
 
 def overwrite(url, victim, phase):
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    coordinator, mesh = tq.integrations.torch.coordinator(), init_device_mesh("cpu", (2,))
+    coordinator, mesh = tq.integrations.torch.coordinator(), line()
     operation, ending, moment = (EVERY_RANKS | RANK_0S | RANK_1S)[phase]
 
     def around(name, path, proceed):

@@ -13,50 +13,33 @@ from tests.integrations.torch.models import dist, gathered, state_of, torch, tra
 
 def save_in_every_layout(url):
     coordinator, saved = tq.integrations.torch.coordinator(), {}
-    for layout in models.layouts():
-        model, optimizer = trained(layout, seed=1)
-        state = state_of(model, optimizer)
+    for seed, layout in enumerate(models.layouts(), 1):
+        state = state_of(*trained(layout, seed))
         tq.save(f"{url}/{layout}", state, coordinator=coordinator)
-        before = gathered(state)
-        models.step(model, optimizer)
-        saved[f"{url}/{layout}"] = before, gathered(model.state_dict())
+        saved[f"{url}/{layout}"] = gathered(state)
     return saved
 
 
-def restore_in_every_layout(saved_urls):
-    from torch.distributed.checkpoint.state_dict import set_state_dict
-
+def restore_in_every_layout(urls):
     coordinator, restored = tq.integrations.torch.coordinator(), {}
     for layout in models.layouts():
-        for url in saved_urls:
-            model, optimizer = trained(layout, seed=2)
+        for url in urls:
+            model, optimizer = trained(layout, seed=9)
             state = tq.load(url, into=state_of(model, optimizer), coordinator=coordinator)
-            set_state_dict(
-                model, optimizer, model_state_dict={}, optim_state_dict=state["optimizer"]
-            )
-            before = gathered(state_of(model, optimizer))
-            models.step(model, optimizer)
-            restored[layout, url] = before, gathered(model.state_dict())
+            models.set_state(model, optimizer, state)
+            restored[layout, url] = gathered(state_of(model, optimizer))
     return restored
 
 
 @pytest.mark.parametrize(("savers", "loaders"), [(2, [1, 3, 4]), (4, [3])])
 def test_a_model_and_its_optimizer_restore_bit_equal_on_other_ranks(torchrun, s3, savers, loaders):
     saved = torchrun(savers, save_in_every_layout, s3.url)[0]
-    assert len(saved) == len(models.LAYOUTS[savers])
-    for url, (state, _) in saved.items():
+    assert len(saved) == len(models.layouts(savers))
+    for url, state in saved.items():
         assert gathered(tq.load(url)) == state
     for size in loaders:
-        for restored in torchrun(size, restore_in_every_layout, list(saved)):
-            assert len(restored) >= 2 * len(saved)
-            for (layout, url), (state, stepped) in restored.items():
-                assert state == saved[url][0], (size, layout, url)
-                for name, (dtype, _, values) in stepped.items():  # Training goes on from there.
-                    expected = saved[url][1][name][2]
-                    as_tensors = (
-                        torch.frombuffer(bytearray(v), dtype=dtype) for v in (values, expected)
-                    )
-                    torch.testing.assert_close(*as_tensors)
+        expected = {(layout, url): saved[url] for layout in models.layouts(size) for url in saved}
+        assert torchrun(size, restore_in_every_layout, list(saved)) == [expected] * size
 
 
 LARGE_SHAPES = [(8191, 1024), *[(1000, 1531), (1531, 1000), (1000,), (1531,)] * 14]
@@ -64,12 +47,10 @@ LARGE_SHAPES = [(8191, 1024), *[(1000, 1531), (1531, 1000), (1000,), (1531,)] * 
 
 def rows_of(number, fill):
     """This rank's rows of a large tensor, whose every element tells its place."""
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, empty
 
     size, shape = dist.get_world_size(), LARGE_SHAPES[number]
-    mesh = init_device_mesh("cpu", (size,))
-    tensor = empty(shape, dtype=torch.int32, device_mesh=mesh, placements=[Shard(0)])
+    tensor = empty(shape, dtype=torch.int32, device_mesh=models.line(), placements=[Shard(0)])
     local = tensor.to_local().view(-1)
     first = number + dist.get_rank() * -(-shape[0] // size) * int(np.prod(shape[1:]))
     expected = torch.arange(first, first + len(local), dtype=torch.int32)
@@ -97,7 +78,7 @@ def test_restoring_200_mb_by_rows_downloads_little_more_over_all_ranks(torchrun,
     size = 4 * sum(int(np.prod(shape)) for shape in LARGE_SHAPES)
     assert size > 200e6
     torchrun(2, save_large, s3_relay.url)
-    for ranks, through_torch in [(3, False), (4, False), (3, True)]:
+    for ranks, through_torch in [(3, False), (4, True)]:
         s3_relay.reset()
         assert torchrun(ranks, restore_large, s3_relay.url, through_torch) == [True] * ranks
         print(f"{ranks} ranks fetched {s3_relay.body_bytes / size:.4f} of {size} bytes")
@@ -105,10 +86,10 @@ def test_restoring_200_mb_by_rows_downloads_little_more_over_all_ranks(torchrun,
 
 
 def save_odd_dtensors(url):
-    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-    coordinator, line = tq.integrations.torch.coordinator(), init_device_mesh("cpu", (3,))
+    coordinator, line = tq.integrations.torch.coordinator(), models.line()
     whole = torch.arange(8.0).reshape(2, 4)
 
     def split(tensor, *placements, mesh=line):

@@ -8,6 +8,7 @@ import pytest
 import tensorquay as tq
 from tests.integrations.torch import models
 from tests.integrations.torch.models import dist, gathered, torch, trained
+from tests.support import command
 from tests.support.requirements import need_module
 from tests.support.saves import flip_last_byte, hooked
 from tests.tensor_io.ranks.threads import INDEX, files_in
@@ -49,22 +50,22 @@ def save_every_way(url):
     return saved | dict.fromkeys(names, gathered(trainer.state_dict()))
 
 
-def load_every_way(urls):
+def load_and_save_on_grids(urls):
     loaded = []
-    for url in urls:
-        for layout in models.layouts():
-            state = {"trainer": Trainer(layout, seed=9), "step": 0}
-            dcp.load(state, storage_reader=StorageReader(url))
-            loaded.append((url, state["step"], gathered(state["trainer"].state_dict())))
+    for url, layout in zip(urls, models.layouts(), strict=True):
+        state = {"trainer": Trainer(layout, seed=9), "step": 0}
+        dcp.load(state, storage_reader=StorageReader(url))
+        loaded.append((state["step"], gathered(state["trainer"].state_dict())))
+        dcp.save(state, storage_writer=StorageWriter(url))
     return loaded
 
 
 def test_fsdp_state_goes_through_torchs_calls_to_other_ranks_and_to_ours(torchrun, s3):
-    saved = torchrun(4, save_every_way, s3.url)[0]
+    saved = torchrun(2, save_every_way, s3.url)[0]
+    loaded = torchrun(4, load_and_save_on_grids, list(saved)[::-1])
+    assert loaded == [[(7, state) for state in reversed(saved.values())]] * 4
     for url, state in saved.items():
         assert gathered(tq.load(url, verify=True)) == {"trainer": state, "step": 7}
-    for loaded in torchrun(3, load_every_way, list(saved)):
-        assert loaded == [(url, 7, state) for url, state in saved.items() for _ in range(2)]
 
 
 def fail_to_overwrite(folder):
@@ -95,6 +96,9 @@ def fail_to_overwrite(folder):
 
 def test_a_failure_on_any_rank_leaves_the_old_checkpoint(torchrun, tmp_path):
     assert torchrun(2, fail_to_overwrite, tmp_path) == [[0, 1, 0]] * 2
+    assert command.run("gc", tmp_path, "--older-than", "0s", "--delete").exit_code == 0
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    assert command.run("verify", tmp_path).exit_code == 0
 
 
 def errors_of(call, *arguments, **options):

@@ -1,5 +1,5 @@
 import tensorquay as tq
-from tests.integrations.torch.models import dist, fully_shard, gathered, init_device_mesh, torch
+from tests.integrations.torch.models import fully_shard, gathered, line, torch
 from tests.support import command
 from tests.support.requirements import need_module
 
@@ -16,7 +16,7 @@ def save_sharded(weights, url):
             module = getattr(module, parent)
         module.register_parameter(last, torch.nn.Parameter(tensor))
     model.lm_head.weight = model.model.embed_tokens.weight
-    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    fully_shard(model, mesh=line())
     state = {"model": model.state_dict(), "rng": tq.PerRank(torch.get_rng_state())}
     tq.save(url, state, coordinator=tq.integrations.torch.coordinator())
 
