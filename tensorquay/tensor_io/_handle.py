@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._index import Array, Entry, Shape
+from tensorquay.tensor_io._layout import overlap
 from tensorquay.tensor_io._materialize import Wishes, materialize
 from tensorquay.tensor_io._outgoing import OutgoingTensor
 from tensorquay.tensor_io._planner import ReadPlan
@@ -74,6 +75,8 @@ class TensorHandle:
 
     def _read_slice(self, key: Any, *, bulk: bool = False) -> Array:
         selection = select(self._entry.shape, key)
+        touched = partial(overlap, self._entry, ranges=selection.ranges)
+        self._source.check_sizes(piece.file for piece in filter(touched, self._entry.pieces))
         result = np.empty(selection.shape, self._entry.dtype)
         plan = ReadPlan(self._source)
         plan.add(self._entry, selection.in_stored_order(result), selection.ranges)

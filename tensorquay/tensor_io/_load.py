@@ -15,12 +15,7 @@ from tensorquay.tensor_io._planner import ReadPlan
 from tensorquay.tensor_io._progress import ProgressOption
 from tensorquay.tensor_io._ranks._coordinator import Coordinator, Operation, failing_together
 from tensorquay.tensor_io._ranks._leaves import is_divided
-from tensorquay.tensor_io._ranks._restore import (
-    RankView,
-    open_shards,
-    require_one_version,
-    with_tensors,
-)
+from tensorquay.tensor_io._ranks._restore import RankView, require_one_version, with_tensors
 from tensorquay.tensor_io._tree import tensor_refs
 
 
@@ -74,7 +69,6 @@ def load(
             fresh = {name: kind for name, kind in kinds.items() if name not in given}
         wishes.check_device_is_usable(fresh.values())
         require_one_version(operation, index, checkpoint._location)
-        open_shards(source, index, fresh)
         mapped = MappedFiles(source, verify=bool(verify)) if mmap else None
         tensors = materialize(
             source,

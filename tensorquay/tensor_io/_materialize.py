@@ -91,6 +91,7 @@ def materialize(
 
     Whatever `plan` already holds is read along with them.
     """
+    source.check_sizes(piece.file for name in saved_kinds for piece in entries[name].pieces)
     plan = plan or ReadPlan(source)
     kinds = {saved: wishes.kind_for(saved) for saved in set(saved_kinds.values())}
     made: dict[str, dict[Entry, Any]] = {kind.partition(".")[0]: {} for kind in kinds.values()}

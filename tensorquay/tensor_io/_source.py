@@ -86,6 +86,11 @@ class Source:
         reads = [partial(read, offset, n) for offset, n in ranges]
         return runtime.workers.run_all(reads, 1 if file._is_local else None)
 
+    def check_sizes(self, files: Iterable[Location]) -> None:
+        """Opens those whose size is only an index's claim, before that much is allocated."""
+        if self.sizes:
+            runtime.workers.run_all([partial(self.file, file) for file in set(files)])
+
     def stat(self, location: Location) -> FileStat | None:
         return self._unless_absent(self.backend(location).stat, location)
 

@@ -1,12 +1,10 @@
 """What a load does beyond reading: agrees on one version, and deals out the PerRank values."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xxhash import xxh3_64
 
-from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._errors import AbortedError
 from tensorquay.tensor_io import _tree_codec
 from tensorquay.tensor_io._formats import _pieces
@@ -15,7 +13,6 @@ from tensorquay.tensor_io._index import CheckpointIndex, TensorRef
 from tensorquay.tensor_io._planner import ReadPlan
 from tensorquay.tensor_io._ranks._coordinator import Operation
 from tensorquay.tensor_io._ranks._leaves import PerRank
-from tensorquay.tensor_io._source import Source
 from tensorquay.tensor_io._tree import Path, RankValues, leaf_name, map_tree
 
 _WANTED_BYTES_PER_GAP_BYTE = 16
@@ -102,10 +99,3 @@ def skip_other_ranks_rows(plan: ReadPlan, box_sizes: Sequence[int]) -> None:
     """They are the gaps between this rank's boxes, which are cheap only beside large boxes."""
     mean = sum(box_sizes) // max(len(box_sizes), 1)
     plan.widest_gap = min(plan.widest_gap, mean // _WANTED_BYTES_PER_GAP_BYTE)
-
-
-def open_shards(source: Source, index: CheckpointIndex, names: Iterable[str]) -> None:
-    """Checks the sizes that an index claims against its shards, before they are allocated."""
-    if index.format == _pieces.FORMAT:
-        files = {piece.file for name in names for piece in index.entries[name].pieces}
-        runtime.workers.run_all([partial(source.file, file) for file in files])

@@ -82,12 +82,22 @@ def test_an_index_that_is_signed_again_unchanged_still_loads(folder):
     assert_same(tq.load(folder), {"w": WEIGHT})
 
 
-def test_a_size_that_only_the_index_claims_is_never_allocated(folder):
+@pytest.mark.parametrize(
+    "read",
+    [
+        tq.load,
+        lambda folder: tq.open_checkpoint(folder, verify=False)["w"].read(),
+        lambda folder: tq.open_checkpoint(folder, verify=False)["w"][1:],
+        lambda folder: next(tq.open_checkpoint(folder, verify=False).iter_tensors()),
+    ],
+    ids=["load", "handle", "slice", "iter_tensors"],
+)
+def test_a_size_that_only_the_index_claims_is_never_allocated(folder, read):
     rows, grown = 1 << 50, (8 << 50) - 16
     changes = {(*W, "shape"): [2 + rows, 2], (*PIECE, 3): [rows, 2]}
     edit(folder, {**changes, (*SHARD, "size"): lambda size: size + grown})
     with pytest.raises(tq.DataLossError):
-        tq.load(folder)
+        read(folder)
 
 
 def test_no_flipped_bit_in_any_file_gives_wrong_values(folder):
