@@ -1,0 +1,95 @@
+"""Runs the contenders in turns, each in a fresh process, and checks that their results agree."""
+
+import argparse
+import compileall
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.cases import CASES
+from benchmarks.inputs import Inputs
+
+ROOT = Path(__file__).parent.parent
+
+
+def measure(entrant, environment, touched_bytes):
+    command = [entrant.python, "-m", "benchmarks.measure", entrant.function]
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "TENSORQUAY_"))}
+    finished = subprocess.run(
+        [*command, json.dumps(entrant.arguments), str(touched_bytes)],
+        cwd=ROOT,
+        env={**inherited, "TENSORQUAY_CONFIG": os.devnull, **environment},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    if finished.returncode:
+        sys.exit(f"{entrant.function} failed:\n{finished.stderr[-3000:]}")
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def run_case(case, options, inputs):
+    """The first round only warms the page cache and the disk tier."""
+    results = {label: [] for label in case.entrants}
+    for turn in range(1 + options.rounds):
+        for label, entrant in case.entrants.items():
+            Path(inputs.path("output.safetensors")).unlink(missing_ok=True)
+            os.sync()
+            run = measure(entrant, case.environment, case.touched_bytes * options.touch_memory)
+            results[label] += [run] if turn else []
+    compared = [runs for label, runs in results.items() if case.entrants[label].is_compared]
+    if len({run["fingerprint"] for runs in compared for run in runs}) != 1:
+        sys.exit(f"{case.title}: the contenders' results differ")
+    return results
+
+
+def update_docs(table, measured):
+    page = ROOT / "docs" / "performance.md"
+    between_marks = re.compile(r"(<!-- results -->\n).*(<!-- /results -->)", re.DOTALL)
+    page.write_text(
+        between_marks.sub(lambda found: f"{found[1]}{table}\n{found[2]}", page.read_text())
+    )
+    report.draw_chart(measured, page.with_suffix(".svg"))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help=f"of: {', '.join(CASES)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default="openai-community/gpt2", help="a Hugging Face name")
+    parser.add_argument("--update-docs", action="store_true", help="rewrite the table and chart")
+    parser.add_argument(
+        "--touch-memory",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="touch and free some memory just before each timing",
+    )
+    options = parser.parse_args()
+    compileall.compile_dir(ROOT / "tensorquay", quiet=1)  # As pip did for the peers.
+
+    lines, measured = [report.TABLE_HEAD], []
+    print(report.TABLE_HEAD)
+    with ExitStack() as cleanup:
+        folder = Path(tempfile.mkdtemp(prefix="tensorquay-bench-"))
+        cleanup.callback(shutil.rmtree, folder)
+        inputs = Inputs(folder, options.model, cleanup)
+        for name in filter(re.compile(options.only).search, CASES):
+            if isinstance(case := CASES[name](inputs), str):
+                print(f"{name} is skipped: {case}", file=sys.stderr)
+                continue
+            measured.append((case, run_case(case, options, inputs)))
+            lines += (rows := list(report.table_rows(*measured[-1])))
+            print(*rows, sep="\n", flush=True)
+    if options.update_docs:
+        update_docs("\n".join(lines), measured)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The files and servers that the cases need, each made when it is first asked for."""
+
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+import tensorquay as tq
+from benchmarks.remote import BUCKET, remote_storage
+
+
+class Inputs:
+    def __init__(self, folder: Path, model: str, cleanup: ExitStack):
+        self.folder, self.model, self._cleanup = folder, model, cleanup
+        for name in ("weights", "small_tensors", "tensorflow", "remote", "uploaded"):
+            setattr(self, name, cache(getattr(self, name)))
+
+    def path(self, name):
+        return str(self.folder / name)
+
+    def _saved(self, name, state, **options):
+        tq.save(self.path(name), state, **options)
+        return self.path(name)
+
+    def weights(self, times=1):
+        """The model, written by us so that it has checksums; `times` over under other names."""
+        with tq.open_checkpoint(hf_hub_download(self.model, "model.safetensors")) as checkpoint:
+            path = self.path(f"weights-{times}.safetensors")
+            with tq.CheckpointWriter(path) as writer:
+                for copy in range(times):
+                    for name, array in checkpoint.iter_tensors():
+                        writer.add(f"{copy}.{name}" if copy else name, array)
+        return path
+
+    def small_tensors(self, count):
+        values = np.random.default_rng(0).random((count, 1024), dtype="float32")
+        state = {f"layers.{n}.weight": row for n, row in enumerate(values)}
+        return self._saved(f"small-{count}.safetensors", state)
+
+    def tensorflow(self):
+        return self._saved("bundle", tq.load(self.weights()), format="tensorflow")
+
+    def remote(self, tls):
+        folder = self.folder / ("minio-tls" if tls else "minio")
+        return self._cleanup.enter_context(remote_storage(folder, tls=tls))
+
+    def uploaded(self, path, tls):
+        self.remote(tls).client.upload_file(path, BUCKET, Path(path).name)
+        return f"s3://{BUCKET}/{Path(path).name}"

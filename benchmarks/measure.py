@@ -1,0 +1,57 @@
+"""Runs one contender once, in this fresh process, and prints what it measured as JSON."""
+
+import json
+import mmap
+import re
+import sys
+import time
+import zlib
+from pathlib import Path
+
+from benchmarks import contenders
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def fingerprint(result):
+    """Equal for equal names, shapes and bytes, whichever library holds them."""
+    if not isinstance(result, dict):
+        return zlib.crc32(result)
+    total = 0
+    for name, tensor in sorted(result.items()):
+        array = tensor.numpy() if hasattr(tensor, "numpy") else tensor
+        total = zlib.crc32(f"{name}{array.shape}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view("uint8"), total)
+    return total
+
+
+def reclaim_from_host(nbytes):
+    """A virtual machine may hand its free memory back to the host, and get it again slowly.
+
+    Whoever ran next would pay for that, by the luck of how long the memory had been free.
+    """
+    with mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY) as scratch:
+        scratch.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, nbytes, mmap.PAGESIZE):
+            scratch[offset] = 1
+
+
+def main(name, arguments, touched_bytes):
+    work = getattr(contenders, name)(**json.loads(arguments))
+    if int(touched_bytes):
+        reclaim_from_host(int(touched_bytes))
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the set-up.
+    before, cpu, started = memory("VmRSS"), time.process_time(), time.perf_counter()
+    result = work.run()
+    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
+    peak = memory("VmHWM") - before
+    measured = {"seconds": seconds / work.repeats, "cpu": cpu, "memory": peak}
+    if "tensorquay" in sys.modules and name != "import_modules":
+        measured["requests"] = sys.modules["tensorquay"].stats().requests
+    print(json.dumps({**measured, "fingerprint": fingerprint(work.outcome(result))}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
