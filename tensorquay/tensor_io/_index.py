@@ -40,8 +40,10 @@ class Piece:
     """The elements are big-endian."""
     decode: Callable[[memoryview, bool], Array] | None = None
     """For runs that are not plain elements (compressed, strings): `decode(run, verify)` gives the
-    box, having checked the format's own checksum if `verify`. Such a piece counts as checksummed.
+    box, having checked the format's own checksum if `verify`.
     """
+    unchecked: bool = False
+    """The format has no checksum for `decode` to check."""
 
 
 class Packing(NamedTuple):
@@ -73,7 +75,7 @@ class Entry:
     @property
     def is_checksummed(self) -> bool:
         for piece in self.pieces:  # `all` takes three times as long.
-            if piece.checksum is None and piece.decode is None and piece.nbytes:
+            if piece.unchecked or not (piece.checksum or piece.decode or not piece.nbytes):
                 return False
         return True
 

@@ -157,7 +157,7 @@ def parse(source: Source, location: Location) -> CheckpointIndex:
     if header.is_plain:
         piece = header.piece(location, 0)
     else:
-        piece = Piece(location, header.size, header.data_size, decode=header.array)
+        piece = Piece(location, header.size, header.data_size, decode=header.array, unchecked=True)
     return CheckpointIndex("npy", {_NAME: header.entry(_NAME, piece)}, tree=TensorRef(_NAME))
 
 

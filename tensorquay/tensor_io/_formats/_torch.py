@@ -66,7 +66,9 @@ def parse_zip(archive: Archive, folder: str) -> CheckpointIndex:
         key: Storage(m.offset, m.size, _crc(m), order == b"big", m if m.compressed else None)
         for key, m in members.items()
     }
-    return StateBuilder(storages, location, len(pickled), source.file(location).size).build(root)
+    has_crc = _crc(archive.members[folder + _PICKLE]) is not None
+    size = source.file(location).size
+    return StateBuilder(storages, location, len(pickled), size, pickle_has_crc=has_crc).build(root)
 
 
 def parse_legacy(source: Source, location: Location) -> CheckpointIndex:
@@ -99,4 +101,5 @@ def parse_legacy(source: Source, location: Location) -> CheckpointIndex:
     for key, count in zip(keys, source.read_scattered(location, ranges), strict=True):
         if int.from_bytes(count, "little") != references[key].length:
             raise corrupt(location, f"storage {listed([key])} is not of the size that it should be")
-    return StateBuilder(storages, location, cursor.position, cursor.size).build(root)
+    builder = StateBuilder(storages, location, cursor.position, cursor.size, pickle_has_crc=False)
+    return builder.build(root)

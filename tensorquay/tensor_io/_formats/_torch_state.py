@@ -63,8 +63,15 @@ class StateBuilder:
     """Shared references make a small pickle stand for a huge tree, so all work is charged."""
 
     def __init__(
-        self, storages: dict[str, Storage], location: Location, pickle_size: int, file_size: int
+        self,
+        storages: dict[str, Storage],
+        location: Location,
+        pickle_size: int,
+        file_size: int,
+        *,
+        pickle_has_crc: bool,
     ) -> None:
+        self._pickle_has_crc = pickle_has_crc
         self._views, self._location = Views(storages, location), location
         self._nodes = Limit("expanded size of the pickle in values", (1 << 19) + 2 * pickle_size)
         self._tensor_bytes = Limit(
@@ -221,6 +228,7 @@ class StateBuilder:
     def _inline(self, array: Array, name: str) -> Entry:
         """An array from within the pickle, which has been read and checked along with it."""
         piece = Piece(self._location, 0, 0, decode=partial(_copy, array))
+        piece.unchecked = not self._pickle_has_crc
         return Entry(name, array.dtype, array.shape, (piece,))
 
     def _free_name(self, path: str, at_top: bool) -> str:

@@ -222,7 +222,9 @@ class Views:
         if storage.member or view.conjugate or view.negate:
             stored_size = storage.member.stored_size if storage.member else storage.nbytes
             decode = partial(_decode, self._location, view, first, strides)
-            return Piece(self._location, storage.offset, stored_size, decode=decode)
+            piece = Piece(self._location, storage.offset, stored_size, decode=decode)
+            piece.unchecked = storage.crc is None
+            return piece
         if storage.crc is None:
             piece = Piece(self._location, storage.offset + first, end - first)
         else:

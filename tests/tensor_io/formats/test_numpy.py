@@ -242,3 +242,9 @@ def test_too_many_members_are_refused_before_the_directory_is_read(tmp_path):
     stream.write(struct.pack("<4s4xQ4x4s18x", b"PK\x06\x07", 46 * count, b"PK\x05\x06"))
     with pytest.raises(tq.InvalidArgumentError, match="number of tensors"):
         tq.open_checkpoint(written(tmp_path / "a.npz", stream.getvalue()))
+
+
+def test_an_npy_file_of_swapped_records_does_not_pass_for_checksummed(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(2, [("a", ">i4"), ("b", "<i4")]))
+    with pytest.raises(tq.FailedPreconditionError, match="no checksum"):
+        tq.load(tmp_path / "a.npy", verify=True)

@@ -283,3 +283,14 @@ def test_a_compressed_pickle_bomb_is_refused_unread(tmp_path):
     data = torch_zip(b"]" * 20_000_000, compression=zipfile.ZIP_DEFLATED)
     with pytest.raises(tq.InvalidArgumentError, match="inflated size"):
         tq.open_checkpoint(written(tmp_path / "a.pt", data))
+
+
+@pytest.mark.parametrize("kind", ["array", "conjugate"])
+def test_a_legacy_file_of_decoded_tensors_does_not_pass_for_checksummed(tmp_path, kind):
+    torch = need_module("torch")
+    state = {"w": np.ones(2) if kind == "array" else torch.ones(2, dtype=torch.complex64).conj()}
+    torch.save(state, tmp_path / "zip.pt")
+    assert tq.load(tmp_path / "zip.pt", verify=True)["w"].tolist() == [1, 1]
+    torch.save(state, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(tq.FailedPreconditionError, match="no checksum"):
+        tq.load(tmp_path / "legacy.pt", verify=True)
