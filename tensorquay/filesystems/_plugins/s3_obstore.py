@@ -22,7 +22,7 @@ from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._tables import FileStat, PluginContext
 
-_CHUNK = 1 << 20
+_CHUNK = 256 << 10  # Larger ones are joined by a copy, and leave the processor's cache.
 _NO_LIMIT = timedelta(days=30)
 _STATUSES = {
     "UnauthenticatedError": 401,

@@ -4,7 +4,9 @@ This is the one place that reaches below botocore's public interface.
 """
 
 import io
+import os
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,17 +17,22 @@ from tensorquay.filesystems._cancellation import check_cancelled
 from tensorquay.filesystems._plugins.store_replies import interruption
 
 Limit = Callable[[], float | None]
+Transfer = Callable[[memoryview], int]
 
 _POLL_SECONDS = 0.1
+_TLS_RECORD = 16 << 10
+_LONGEST_BURST = 4 << 20
+_MOST_BURSTS = 4
 
 
 class _PatientSocket:
     """Waits in short steps, until `limit()` seconds have passed without progress."""
 
-    def __init__(self, inner: socket.socket, limit: Limit) -> None:
+    def __init__(self, inner: socket.socket, limit: Limit, turns: threading.Semaphore) -> None:
         inner.settimeout(_POLL_SECONDS)
         self._inner = inner
         self._limit = limit
+        self._turns = turns
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -36,13 +43,40 @@ class _PatientSocket:
     def sendall(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[self.patiently(self._inner.send, rest) :]
+            rest = rest[self._transfer(self._inner.send, rest) :]
+
+    def receive_some(self, buffer: memoryview) -> int:
+        return self._transfer(self._inner.recv_into, buffer)
 
     def makefile(self, mode: str, buffering: int | None = None) -> io.IOBase:
         reader = _SocketReader(self, self._inner)
         return reader if buffering == 0 else io.BufferedReader(reader)
 
-    def patiently(self, transfer: Callable[[memoryview], int], view: memoryview) -> int:
+    def _transfer(self, transfer: Transfer, view: memoryview) -> int:
+        done = self._patiently(transfer, view)
+        if done and len(view) - done > _TLS_RECORD and isinstance(self._inner, ssl.SSLSocket):
+            done += self._burst(transfer, view[done : done + _LONGEST_BURST])
+        return done
+
+    def _burst(self, transfer: Transfer, view: memoryview) -> int:
+        """Moves what needs no waiting, while most other connections stand still.
+
+        TLS moves one record for each call, and each call hands the interpreter lock on. Among
+        dozens of threads, that costs more than the cipher.
+        """
+        done, size = 0, len(view)
+        with self._turns:
+            self._inner.settimeout(0)
+            try:
+                while done < size and (count := transfer(view[done:])):
+                    done += count
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+                pass
+            finally:
+                self._inner.settimeout(_POLL_SECONDS)
+        return done
+
+    def _patiently(self, transfer: Transfer, view: memoryview) -> int:
         silent_since = None
         while True:
             check_cancelled()
@@ -58,15 +92,14 @@ class _PatientSocket:
 
 class _SocketReader(io.RawIOBase):
     def __init__(self, patient: _PatientSocket, inner: socket.socket) -> None:
-        self._patiently = patient.patiently
-        self._receive = inner.recv_into
+        self._patient = patient
         self._hold = inner.makefile("rb", 0)  # Keeps the socket open until the body is read.
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._patiently(self._receive, buffer)
+        return self._patient.receive_some(buffer)
 
     def close(self) -> None:
         self._hold.close()
@@ -77,6 +110,7 @@ def adapt_connections(client: Any, connect_limit: Limit, silence_limit: Limit) -
     """To be called before the client's first request."""
     trusted: set[tuple[Any, str]] = set()
     trusting = threading.Lock()
+    turns = threading.Semaphore(min(os.cpu_count() or 1, _MOST_BURSTS))
 
     def connection_class(base: Any) -> type:
         def connect(self: Any) -> None:
@@ -88,8 +122,9 @@ def adapt_connections(client: Any, connect_limit: Limit, silence_limit: Limit) -
                         trusted.add((self.ssl_context, self.ca_certs))
                 self.ca_certs = None
             self.timeout = connect_limit()
+            self.blocksize = _LONGEST_BURST  # How much of a body is sent in one call.
             base.connect(self)
-            self.sock = _PatientSocket(self.sock, silence_limit)
+            self.sock = _PatientSocket(self.sock, silence_limit, turns)
 
         return type(base.__name__, (base,), {"connect": connect})
 
