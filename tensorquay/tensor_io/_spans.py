@@ -22,6 +22,7 @@ WIDEST_GAP = 128 << 10
 """Up to this many unwanted bytes are read to save a request."""
 
 _MOST_CACHED_BYTES = 16 << 20  # A larger read is bulk: it goes around the cache.
+_LONGEST_REQUEST = 32 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +60,10 @@ class Request:
     nbytes: int
     spans: list[Span]
 
+    @property
+    def scratch_bytes(self) -> int:
+        return self.nbytes - sum([span.nbytes for span in self.spans if span.target is not None])
+
 
 def merge_spans(
     spans: Mapping[Location, list[Span]], most_bytes: int, widest_gap: int
@@ -76,6 +81,29 @@ def merge_spans(
     return requests
 
 
+def _in_even_waves(requests: list[Request], concurrency: int) -> list[Request]:
+    """Joins neighbours that need no memory of ours, so that each connection makes few requests.
+
+    A request costs a round trip, and milliseconds of an SDK's time under the interpreter lock.
+    """
+    total = sum(request.nbytes for request in requests)
+    waves = 1 + total // (concurrency * _LONGEST_REQUEST)
+    share = 1 + total // (concurrency * waves)
+    joined: list[Request] = []
+    done, last_place = 0, None
+    for request in requests:
+        place = None if request.scratch_bytes else (done + request.nbytes // 2) // share
+        done += request.nbytes
+        follows = place is not None and place == last_place and joined[-1].file == request.file
+        if follows and joined[-1].offset + joined[-1].nbytes == request.offset:
+            joined[-1].spans += request.spans
+            joined[-1].nbytes += request.nbytes
+        else:
+            joined.append(request)
+        last_place = place
+    return joined
+
+
 def fetch_spans(
     source: Source, requests: list[Request], progress: Progress | None, *, bulk: bool
 ) -> None:
@@ -87,15 +115,17 @@ def fetch_spans(
     bulk = bulk or touched > max(_MOST_CACHED_BYTES, block_size)
     if progress is not None:
         progress.expect(sum(request.nbytes for request in requests))
-    # Local reads are bound by the processor, and a few more threads hide the disk.
-    most = 2 * (os.cpu_count() or 1) if source.file(first)._is_local else None
+    backend, most = source.file(first)._pinned.backend, runtime.settings.io.max_concurrency
+    if backend.capabilities.local:
+        most = 2 * (os.cpu_count() or 1)  # The processor is the limit; a few more hide the disk.
+    elif bulk and backend.ops.random_access_file and backend.ops.random_access_file.readv:
+        requests = _in_even_waves(requests, most)
     tasks = [partial(_fetch, source, request, progress, bulk) for request in requests]
     runtime.workers.run_all(tasks, most)
 
 
 def _fetch(source: Source, request: Request, progress: Progress | None, bulk: bool) -> None:
-    spans = request.spans
-    scratch_bytes = request.nbytes - sum(span.nbytes for span in spans if span.target is not None)
+    spans, scratch_bytes = request.spans, request.scratch_bytes
     with runtime.caches.budget.reserve(scratch_bytes) if scratch_bytes else nullcontext():
         scratch = np.empty(scratch_bytes, np.uint8).data
         buffers, landed, position = [], [], request.offset

@@ -45,6 +45,17 @@ def test_requests_grow_with_bytes_and_not_with_tensors(s3_relay):
     assert len(s3_relay.requests) <= 15
 
 
+@pytest.mark.parametrize(("dtype", "requests"), [(None, range(2, 5)), ("float64", range(8, 12))])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_requests_that_need_no_scratch_memory_are_joined(s3_relay, model, dtype, requests):
+    tq.save(url := f"{s3_relay.url}/model.safetensors", model)
+    tq.configure(io={"max_concurrency": 2})
+    s3_relay.reset()
+    expected = {name: array.astype(dtype or "float32") for name, array in model.items()}
+    assert_same(tq.load(url, dtype=dtype), expected)
+    assert len(s3_relay.requests) in requests
+
+
 def test_a_file_replaced_under_a_checkpoint_aborts_instead_of_mixing(s3, model):
     tq.save(url := f"{s3.url}/model.safetensors", model)
     with tq.open_checkpoint(url) as checkpoint:
