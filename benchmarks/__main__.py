@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -36,13 +37,15 @@ def measure(entrant, environment, touched_bytes):
 
 
 def run_case(case, options, inputs):
-    """The first round only warms the page cache and the disk tier."""
     results = {label: [] for label in case.entrants}
-    for turn in range(1 + options.rounds):
-        for label, entrant in case.entrants.items():
+    for turn in range(0 if case.warms_up else 1, 1 + options.rounds):
+        labels = list(case.entrants)  # Each gets a turn at following each kind of neighbour.
+        for label in random.Random(turn).sample(labels, len(labels)):
             Path(inputs.path("output.safetensors")).unlink(missing_ok=True)
             os.sync()
-            run = measure(entrant, case.environment, case.touched_bytes * options.touch_memory)
+            run = measure(
+                case.entrants[label], case.environment, case.touched_bytes * options.touch_memory
+            )
             results[label] += [run] if turn else []
     compared = [runs for label, runs in results.items() if case.entrants[label].is_compared]
     if len({run["fingerprint"] for runs in compared for run in runs}) != 1:
@@ -87,6 +90,10 @@ def main():
             measured.append((case, run_case(case, options, inputs)))
             lines += (rows := list(report.table_rows(*measured[-1])))
             print(*rows, sep="\n", flush=True)
+    runs = [run for _, results in measured for each in results.values() for run in each]
+    if runs:
+        stolen = sum(run["stolen"] for run in runs) / sum(run["wall"] for run in runs)
+        print(f"The host took {stolen / os.cpu_count():.0%} of the processors' time.")
     if options.update_docs:
         update_docs("\n".join(lines), measured)
 

@@ -45,8 +45,10 @@ class Case:
     targets: list
     most_memory: float | None = None
     environment: dict = field(default_factory=dict)
-    touched_bytes: int = 2 << 30
+    touched_bytes: int = 1280 << 20
     """More than any entrant will allocate."""
+    warms_up: bool = False
+    """A first round is run and not counted."""
 
 
 def _safetensors(**arguments):
@@ -108,7 +110,7 @@ def remote_load(inputs, tls):
     ]
     most_memory = 1.1 * os.path.getsize(inputs.weights()) + _BUDGET
     title = f"Remote load, {'TLS' if tls else 'HTTP'}"
-    return Case(title, entrants, targets, most_memory, inputs.remote(tls).environment)
+    return Case(title, entrants, targets, most_memory, inputs.remote(tls).environment, 2 << 30)
 
 
 def remote_save(inputs, tls):
@@ -121,7 +123,7 @@ def remote_save(inputs, tls):
     }
     targets = [faster("s3fs + safetensors", 2), Ratio("obstore, bytes only", 1.15, OURS_OBSTORE)]
     title = f"Remote save, {'TLS' if tls else 'HTTP'}"
-    return Case(title, entrants, targets, _BUDGET, inputs.remote(tls).environment)
+    return Case(title, entrants, targets, _BUDGET, inputs.remote(tls).environment, 2 << 30)
 
 
 def remote_second_load(inputs):
@@ -132,7 +134,9 @@ def remote_second_load(inputs):
     }
     targets = [Ratio("our local load", 1.5, allowance=REPLY_DELAY)]
     environment = inputs.remote(False).environment
-    return Case("Second remote load, disk tier", entrants, targets, environment=environment)
+    return Case(
+        "Second remote load, disk tier", entrants, targets, None, environment, warms_up=True
+    )
 
 
 def _file_reads(inputs, title, job, peer, library, target):
@@ -199,7 +203,7 @@ def _tenfold(title, large, small, size, environment=None):
         "a tenth of it": Entrant("tensorquay_load", {"url": small}, is_compared=False),
     }
     targets = [Ratio("a tenth of it", 11)]
-    return Case(title, entrants, targets, size + _BUDGET, environment or {}, size + (2 << 30))
+    return Case(title, entrants, targets, size + _BUDGET, environment or {}, size + (1 << 30))
 
 
 def local_tenfold_size(inputs):

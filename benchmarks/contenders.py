@@ -3,6 +3,7 @@
 Imports are local, so that a process loads only the library that it measures.
 """
 
+import glob
 import importlib
 import os
 import random
@@ -53,23 +54,27 @@ def _read_back(url):
     return load(_s3fs(url).cat_file(url)) if "://" in url else load_file(url)
 
 
-def _evict(path, cold):
-    if cold:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _set_page_cache(url, cold=False):
+    """Takes local files out of the page cache, or brings back whatever the kernel has dropped."""
+    for path in filter(os.path.isfile, glob.glob(f"{url}*") + glob.glob(f"{url}/*/*")):
+        with open(path, "rb", buffering=0) as file:
+            if cold:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.read(1 << 20):
+                pass
 
 
 def tensorquay_load(url, cold=False, engine=None, **cache):
     tq = _tensorquay(url, engine, **cache)
-    _evict(url, cold)
+    _set_page_cache(cache.get("disk_dir", url), cold)
     return Work(lambda: tq.load(url, verify=True))
 
 
 def safetensors_load(url, cold=False, backend="mmap"):
     from safetensors.numpy import load_file
 
-    _evict(url, cold)
+    _set_page_cache(url, cold)
     return Work(lambda: load_file(url, backend=backend))
 
 
@@ -82,7 +87,7 @@ def runai_load(url, cold=False):
             streamer.stream_file(url)
             return {name: tensor.clone() for name, tensor in streamer.get_tensors()}
 
-    _evict(url, cold)
+    _set_page_cache(url, cold)
     return Work(run)
 
 
@@ -118,12 +123,14 @@ def _touch_every_page(tensors):
 def tensorquay_mmap(url):
     importlib.import_module("torch")
     tq = _tensorquay(url)
+    _set_page_cache(url)
     return Work(lambda: _touch_every_page(tq.load(url, framework="torch", mmap=True)))
 
 
 def safetensors_mmap(url):
     from safetensors.torch import load_file
 
+    _set_page_cache(url)
     return Work(lambda: _touch_every_page(load_file(url)))
 
 
@@ -188,13 +195,13 @@ def fsspec_cache_hits(url):
 
 
 def _sequential(opener):
-    import zlib
+    import google_crc32c
 
     def run():
         total = 0
         with opener() as file:
             while data := file.read(64 << 10):
-                total = zlib.crc32(data[:64], total)
+                total = google_crc32c.extend(total, data)
         return total.to_bytes(4)
 
     return Work(run)
@@ -214,6 +221,7 @@ def tensorflow_load(url):
     import tensorflow as tf
 
     load_checkpoint = tf.train.load_checkpoint
+    _set_page_cache(url)
 
     def run():
         reader = load_checkpoint(url)

@@ -1,14 +1,19 @@
 """The files and servers that the cases need, each made when it is first asked for."""
 
+import os
+import shutil
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 
 import tensorquay as tq
 from benchmarks.remote import BUCKET, remote_storage
+
+_RAM_DISK = "/dev/shm"
 
 
 class Inputs:
@@ -43,8 +48,11 @@ class Inputs:
         return self._saved("bundle", tq.load(self.weights()), format="tensorflow")
 
     def remote(self, tls):
-        folder = self.folder / ("minio-tls" if tls else "minio")
-        return self._cleanup.enter_context(remote_storage(folder, tls=tls))
+        """In memory if there is room, so that the link and not a disk sets the pace."""
+        has_room = os.path.isdir(_RAM_DISK) and shutil.disk_usage(_RAM_DISK).free > 8 << 30
+        folder = TemporaryDirectory(prefix="minio-", dir=_RAM_DISK if has_room else self.folder)
+        storage = remote_storage(Path(self._cleanup.enter_context(folder)), tls=tls)
+        return self._cleanup.enter_context(storage)
 
     def uploaded(self, path, tls):
         self.remote(tls).client.upload_file(path, BUCKET, Path(path).name)

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import re
 import sys
 import time
@@ -13,6 +14,11 @@ from benchmarks import contenders
 
 def memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def stolen_seconds():
+    """How long a virtual machine's host has kept its processors from running."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def fingerprint(result):
@@ -44,10 +50,18 @@ def main(name, arguments, touched_bytes):
         reclaim_from_host(int(touched_bytes))
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the set-up.
     before, cpu, started = memory("VmRSS"), time.process_time(), time.perf_counter()
+    stolen = stolen_seconds()
     result = work.run()
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     peak = memory("VmHWM") - before
-    measured = {"seconds": seconds / work.repeats, "cpu": cpu, "memory": peak}
+    stolen = stolen_seconds() - stolen
+    measured = {
+        "wall": seconds,
+        "stolen": stolen,
+        "seconds": seconds / work.repeats,
+        "cpu": cpu,
+        "memory": peak,
+    }
     if "tensorquay" in sys.modules and name != "import_modules":
         measured["requests"] = sys.modules["tensorquay"].stats().requests
     print(json.dumps({**measured, "fingerprint": fingerprint(work.outcome(result))}))

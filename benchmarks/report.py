@@ -13,7 +13,8 @@ TABLE_HEAD = (
 def _duration(seconds, like=None):
     scale = like or seconds
     factor, unit = (1e6, "µs") if scale < 1e-3 else (1e3, "ms") if scale < 1 else (1, "s")
-    return f"{seconds * factor:.3g}", unit
+    value = seconds * factor
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}", unit
 
 
 def _median(runs, field="seconds"):
