@@ -18,7 +18,8 @@ def _named(name: str) -> np.dtype[Any]:
     except TypeError:
         import ml_dtypes  # Only when one of its dtypes turns up: 0.7 takes most of a second.
 
-        return np.dtype(getattr(ml_dtypes, name))
+        kind: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(kind)
 
 
 class DtypeTable(Mapping[K, np.dtype[Any]]):

@@ -10,7 +10,7 @@ from tensorquay.plugin_api._errors import InvalidArgumentError, NotFoundError
 Names: TypeAlias = str | Iterable[str] | None
 
 
-class NoSuchTensorError(NotFoundError, KeyError):  # type: ignore[misc]
+class NoSuchTensorError(NotFoundError, KeyError):
     """Also a KeyError, as a mapping must raise."""
 
 

@@ -15,7 +15,9 @@ def demo(*arguments):
 
 def test_the_demo_reads_its_checkpoint_back_through_the_cache():
     lines = [" ".join(line.split()) for line in demo("").stdout.splitlines()]
-    assert next(line for line in lines if "read it again" in line).endswith("0 reads 0.0 MB fetched")
+    assert next(line for line in lines if "read it again" in line).endswith(
+        "0 reads 0.0 MB fetched"
+    )
     assert "'model/embed' bfloat16 (16384, 512)" in lines
 
 

@@ -10,7 +10,7 @@ def random_array(shape, dtype, seed=0):
     """Any bit pattern, NaNs included."""
     dtype, generator = np.dtype(dtype), np.random.default_rng(seed)
     count = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    raw = generator.integers(0, 2 if dtype == bool else 256, count, dtype=np.uint8)
+    raw = generator.integers(0, 2 if dtype.kind == "b" else 256, count, dtype=np.uint8)
     return raw.view(dtype).reshape(shape)
 
 

@@ -151,13 +151,15 @@ def _entries(fields: Mapping[str, Any], location: Location, data_start: int) -> 
     types: dict[tuple[Any, ...], TensorType] = {}  # Models repeat a few, so each is checked once.
     for name, pairs in fields.items():
         try:
-            described = dict(pairs)
-            begin, end = described["data_offsets"]
-            dtype_name, shape = described["dtype"], described["shape"]
+            if type(pairs) is not tuple:
+                raise TypeError
+            if len(pairs) != 3 or pairs[0][0] != "dtype" or pairs[1][0] != "shape":
+                pairs = _in_usual_order(pairs)
+            (_, dtype_name), (_, shape), (last_key, (begin, end)) = pairs
             if not (type(begin) is type(end) is int and type(shape) is list):
                 raise TypeError
-            if type(pairs) is not tuple or len(described) != len(pairs):
-                raise TypeError
+            if last_key != "data_offsets":
+                raise KeyError
             known = types.get(key := (dtype_name, *shape))
         except (TypeError, ValueError, KeyError):
             raise _Malformed(
@@ -174,6 +176,13 @@ def _entries(fields: Mapping[str, Any], location: Location, data_start: int) -> 
         piece = Piece(location, data_start + begin, nbytes)
         entries[name] = Entry(name, dtype, stored_shape, (piece,), packing)
     return entries
+
+
+def _in_usual_order(pairs: Any) -> list[tuple[str, Any]]:
+    described = dict(pairs)
+    if len(described) != len(pairs):
+        raise KeyError
+    return [(key, described[key]) for key in ("dtype", "shape", "data_offsets")]
 
 
 def tensor_type(name: str, dtype_name: Any, sizes: list[Any], url: object) -> TensorType:
