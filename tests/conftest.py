@@ -1,4 +1,3 @@
-import importlib.util
 import os
 
 import pytest
@@ -7,11 +6,7 @@ from hypothesis import HealthCheck, settings
 from tensorquay.filesystems._runtime import runtime
 
 _SERVER_FIXTURES = ("s3", "azure", "gcs", "http_server", "sftp", "hub")
-pytest_plugins = [
-    f"tests.support.{name}"
-    for name in _SERVER_FIXTURES
-    if importlib.util.find_spec(f"tests.support.{name}")
-]
+pytest_plugins = [f"tests.support.{name}" for name in _SERVER_FIXTURES]
 
 settings.register_profile(
     "seeded",
