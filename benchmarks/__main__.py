@@ -75,6 +75,8 @@ def main():
         help="touch and free some memory just before each timing",
     )
     options = parser.parse_args()
+    if options.only and options.update_docs:
+        parser.error("--update-docs rewrites the whole table, so it cannot go with --only")
     compileall.compile_dir(ROOT / "tensorquay", quiet=1)  # As pip did for the peers.
 
     lines, measured = [report.TABLE_HEAD], []
