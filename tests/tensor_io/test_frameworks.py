@@ -157,3 +157,45 @@ except tq.FailedPreconditionError as error:
 """
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
     assert "tensorquay[torch]" in output
+
+
+def test_saved_and_filled_tensors_can_still_be_resized(tmp_path, torch):
+    """Quantization observers resize their buffers, and offloading frees storages."""
+    for dtype in (torch.float32, torch.bfloat16):
+        saved, filled = torch.ones(2, dtype=dtype), torch.empty(2, dtype=dtype)
+        tq.save(tmp_path, {"w": saved})
+        tq.load(tmp_path, into={"w": filled})
+        assert [tensor.resize_(100)[:2].tolist() for tensor in (saved, filled)] == [[1, 1]] * 2
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(tmp_path, torch):
+    tq.save(tmp_path, {"w": (freed := torch.ones(3)).clone()})
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(tq.InvalidArgumentError, match="freed"):
+        tq.save(tmp_path, {"w": freed})
+    with pytest.raises(tq.InvalidArgumentError, match="freed"):
+        tq.load(tmp_path, into={"w": freed})
+
+
+def test_device_tensors_without_an_address_are_not_taken_for_tied(tmp_path, torch):
+    need_module("torch._lazy.ts_backend").init()  # As on XLA, each `data_ptr()` is 0.
+    tq.save(tmp_path, {name: torch.zeros(2).to("lazy") + n for n, name in enumerate("ab")})
+    assert_same(tq.load(tmp_path), {"a": torch.zeros(2), "b": torch.ones(2)})
+
+
+def test_jax_arrays_sharded_over_a_mesh_save_their_values(tmp_path, jax):
+    program = """
+import sys, jax, numpy as np, pytest, tensorquay as tq
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+jax.config.update("jax_num_cpu_devices", 4)
+url, values = sys.argv[1], np.arange(2200 * 1000, dtype="int32").reshape(2200, 1000)
+mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
+state = [jax.device_put(values, NamedSharding(mesh, P(*axes))) for axes in ("x", "yx", "")]
+state.append(jax.device_put(np.int32(7), NamedSharding(mesh, P())))
+with jax.set_mesh(mesh):
+    tq.save(url, state)
+assert all(map(np.array_equal, tq.load(url), [values] * 3 + [7]))
+with pytest.raises(tq.InvalidArgumentError, match="tensor '3'"):
+    tq.load(url, device=state[0].sharding)
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)

@@ -11,14 +11,27 @@ from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedErr
 from tensorquay.tensor_io import _dtypes
 from tensorquay.tensor_io._frameworks import Described
 from tensorquay.tensor_io._index import Array, Entry
-from tensorquay.tensor_io._outgoing import OutgoingTensor
+from tensorquay.tensor_io._outgoing import OutgoingTensor, view_of
 
 _ALIGNMENT = 64  # XLA adopts host memory only at this alignment, and copies it otherwise.
 
 
 def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
-    with jax.enable_x64(True):
-        return np.asarray(tensor[box])
+    """Shard by shard: on an explicit mesh, JAX refuses to slice an array across its devices."""
+    wanted = [range(size)[cut] for size, cut in zip(tensor.shape, box, strict=False)]
+    wanted += map(range, tensor.shape[len(box) :])
+    staged = np.empty(tuple(map(len, wanted)), tensor.dtype)
+    for shard in tensor.addressable_shards:
+        source, target = [], []
+        for size, cut, want in zip(tensor.shape, shard.index, wanted, strict=True):
+            held = range(size)[cut]
+            start, stop = max(want.start, held.start), min(want.stop, held.stop)
+            source.append(slice(start - held.start, stop - held.start))
+            target.append(slice(start - want.start, stop - want.start))
+        if shard.replica_id == 0 and all(cut.start < cut.stop for cut in target):
+            with jax.enable_x64(True), jax.set_mesh(None):
+                view_of(staged, target)[...] = np.asarray(shard.data[tuple(source)])
+    return staged
 
 
 def describe(name: str, tensor: Any) -> Described:
@@ -57,5 +70,11 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
-    with jax.enable_x64(True):  # Otherwise JAX would narrow 64-bit values without a word.
-        return jax.device_put(filled, device, may_alias=True).block_until_ready()
+    try:
+        with jax.enable_x64(True):  # Otherwise JAX would narrow 64-bit values without a word.
+            return jax.device_put(filled, device, may_alias=True).block_until_ready()
+    except (ValueError, AssertionError) as cause:
+        raise InvalidArgumentError(
+            f"JAX cannot put tensor {entry.name!r} of shape {entry.shape} on {device}; "
+            "choose the tensors that fit it with names="
+        ) from cause

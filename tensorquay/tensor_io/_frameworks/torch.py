@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import dlpack
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io import _dtypes
@@ -30,7 +31,9 @@ def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def _as_array(tensor: Any) -> Array:
     dtype = _TO_NUMPY[tensor.dtype]
     carrier = _to_torch(_carrier(dtype))
-    array: Array = tensor.numpy() if carrier == tensor.dtype else tensor.view(carrier).numpy()
+    carried = tensor if carrier == tensor.dtype else tensor.view(carrier)
+    # `numpy()` forbids resizing a storage for good, so it gets another one over the same memory.
+    array: Array = dlpack.from_dlpack(dlpack.to_dlpack(carried)).numpy()
     return array if array.dtype == dtype else array.view(dtype)
 
 
@@ -67,12 +70,15 @@ def describe(name: str, tensor: Any) -> Described:
     tensor, shape = tensor.detach(), tuple(tensor.shape)
     lazy = tensor.is_conj(), tensor.is_neg()
     _wait_for(tensor.device)
+    address = tensor.data_ptr()  # 0 for every empty tensor, and for all on XLA and lazy devices.
+    if not address and tensor.numel() and _is_on_host(tensor.device):
+        raise TypeError("its storage has been freed, so it has no values")
     is_shared = _is_on_host(tensor.device) and not any(lazy)
     source = _as_array(tensor) if is_shared else partial(_stage, tensor)
     packing = Packing("F4", (*shape[:-1], 2 * shape[-1])) if tensor.dtype == _FLOAT4_PAIR else None
     outgoing = OutgoingTensor(name, _TO_NUMPY[tensor.dtype], shape, source, packing)
-    memory = tensor.device, tensor.data_ptr(), shape, tensor.stride(), tensor.dtype, lazy
-    return Described(outgoing, kind, memory if tensor.numel() else None)
+    memory = tensor.device, address, shape, tensor.stride(), tensor.dtype, lazy
+    return Described(outgoing, kind, memory if address and tensor.numel() else None)
 
 
 class _DeviceDestination:
