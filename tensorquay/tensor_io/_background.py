@@ -157,18 +157,31 @@ class _Process:
         self._is_hooked = self._is_exiting = False
 
     def launch(self, lane: Lane, save: _Save, write: Callable[[], None]) -> None:
-        thread = threading.Thread(
-            target=self._run, args=(save, write), name="tensorquay-save", daemon=False
-        )
-        self.unsettled[save] = lane
+        claim = threading.Lock()  # After Ctrl-C in `start`, the thread may or may not be running.
+
+        def run_once() -> None:
+            if claim.acquire(blocking=False):
+                self._run(save, write)
+
+        try:
+            self.unsettled[save] = lane
+            if not self._start_thread(run_once):
+                run_once()
+        except BaseException as interruption:
+            if claim.acquire(blocking=False):  # Otherwise every later save would wait for it.
+                self.unsettled.pop(save, None)
+                save.set_exception(interruption)
+            raise
+
+    def _start_thread(self, run: Callable[[], None]) -> bool:
         try:
             self._hook_exit()
-            if not self._is_exiting:
-                thread.start()
-                return
+            if self._is_exiting:
+                return False
+            threading.Thread(target=run, name="tensorquay-save", daemon=False).start()
         except RuntimeError:  # The interpreter is exiting, or is out of threads.
-            pass
-        self._run(save, write)
+            return False
+        return True
 
     def _run(self, save: _Save, write: Callable[[], None]) -> None:
         try:

@@ -40,6 +40,9 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mma
     whole = np.frombuffer(memory, np.uint8)
     arrays, copies, offset = [], [], 0
     for tensor, size in zip(tensors, sizes, strict=True):
+        if tensor.dtype.hasobject:  # NumPy would take the last snapshot's bytes for pointers.
+            arrays.append(tensor.read().copy())
+            continue
         arrays.append(staged := np.ndarray(tensor.shape, tensor.dtype, whole, offset))
         offset += size
         most_bytes = STAGING_BYTES if callable(tensor.source) else _HOST_BOX_BYTES

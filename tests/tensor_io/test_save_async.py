@@ -228,3 +228,24 @@ def test_a_signal_handler_may_save_while_a_snapshot_is_being_taken(tmp_path, mon
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert [version_of(run.load(step)) for step in run.steps()] == [0, 1, 2]
+
+
+def test_string_arrays_are_snapshotted_apart_from_the_reused_memory(tmp_path):
+    tq.save_async(tmp_path / "numbers", {"a": np.full(100, 7)}).result()
+    words = np.array([b"a", b"bc"], object)
+    future = tq.save_async(tmp_path / "words", {"words": words}, format="tensorflow")
+    words[0] = b"changed"
+    future.result()
+    assert tq.load(tmp_path / "words")["words"].tolist() == [b"a", b"bc"]
+
+
+def test_ctrl_c_just_before_the_thread_starts_holds_up_no_later_save(tmp_path, monkeypatch):
+    def interrupt(process):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_background._Process, "_hook_exit", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tq.save_async(tmp_path, state(1))
+    assert not _background._process.unsettled
+    tq.save(tmp_path, state(2))
+    assert version_of(tq.load(tmp_path)) == 2

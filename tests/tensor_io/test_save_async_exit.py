@@ -106,11 +106,13 @@ def test_ctrl_c_at_exit_gives_the_save_up_and_keeps_the_old_checkpoint(tmp_path)
     tq.save(tmp_path / "x", state(1))
     body = """
         def interrupt(save):
-            hold_until_exit()
+            _background._Save._wait = wait
             signal.raise_signal(signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        gate.release = _background._process._given_up
         tq.save_async(hooked(url, gate), state(2))
+        gate.reached.wait()
         _background._Save._wait = interrupt
     """
     result = run_program(tmp_path, tmp_path / "x", body)
