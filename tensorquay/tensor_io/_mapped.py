@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorquay.filesystems._pinned import is_same_version
 from tensorquay.filesystems._region import open_region
-from tensorquay.plugin_api._errors import AbortedError
+from tensorquay.plugin_api._errors import AbortedError, NotFoundError
 from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.tensor_io import _dtypes
 from tensorquay.tensor_io._index import Array, Entry
@@ -42,14 +42,22 @@ class MappedFiles:
         if backend.ops.filesystem.new_read_only_memory_region_from_file is None:
             return None
         parsed = self._source.file(location)._pinned.stat
-        with open_region(location.url, storage_options=self._source.storage_options) as region:
+        try:
+            region = open_region(location.url, storage_options=self._source.storage_options)
+        except NotFoundError as cause:  # Which a script would take for "start from scratch".
+            raise _replaced(location) from cause
+        with region:
             now = self._source.stat(location)
             if now is None or not is_same_version(parsed, now) or len(region) != parsed.size:
-                raise AbortedError(
-                    "the file was replaced while it was being opened; load it again",
-                    url=str(location),
-                )
+                raise _replaced(location)
             # A local file's pages are private, so its tensors can be written to safely.
             if isinstance(mapping := region.data.obj, mmap.mmap) and location.scheme == LOCAL:
                 return np.frombuffer(mapping, np.uint8)
             return np.frombuffer(region.data, np.uint8)
+
+
+def _replaced(location: Location) -> AbortedError:
+    return AbortedError(
+        "the file was replaced or deleted while it was being opened; load it again",
+        url=str(location),
+    )

@@ -134,3 +134,13 @@ def test_mmap_reads_what_cannot_be_mapped(url, state):
     assert tq.load(url, mmap=True, dtype="float64")["model"]["w"].dtype == np.float64
     tq.save("memory://unmappable", state)
     assert_same(tq.load("memory://unmappable", mmap=True), state)
+
+
+def test_a_checkpoint_replaced_just_before_it_is_mapped_aborts(url, state, monkeypatch):
+    def replace_and_open(*arguments, **options):
+        tq.save(url, state)
+        return tq.open_region(*arguments, **options)
+
+    monkeypatch.setattr("tensorquay.tensor_io._mapped.open_region", replace_and_open)
+    with pytest.raises(tq.AbortedError):
+        tq.load(url, mmap=True)
