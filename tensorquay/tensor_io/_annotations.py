@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorquay.plugin_api._errors import DataLossError, Error, UnimplementedError
 from tensorquay.tensor_io import _tree_codec
-from tensorquay.tensor_io._index import RESERVED_PREFIX, CheckpointIndex, FlatTree
+from tensorquay.tensor_io._index import METRICS_KEY, RESERVED_PREFIX, CheckpointIndex, FlatTree
 from tensorquay.tensor_io._limits import TENSOR_COUNT
 from tensorquay.tensor_io._tree import tensor_refs
 
@@ -57,6 +57,7 @@ def apply_annotations(index: CheckpointIndex, url: object, *, verify: bool) -> N
     if not is_ours(stored):
         return
     check_version(stored, url)
+    index.metrics = stored.get(METRICS_KEY)
     index.metadata = {k: v for k, v in stored.items() if not k.startswith(RESERVED_PREFIX)}
     try:
         aliases = json.loads(stored.get(_ALIASES_KEY, "{}"))

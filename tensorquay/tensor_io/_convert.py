@@ -15,7 +15,7 @@ from tensorquay.tensor_io._checkpoint import Checkpoint
 from tensorquay.tensor_io._formats._foreign import HOLDS_DTYPE
 from tensorquay.tensor_io._formats._safetensors_writer import DEFAULT_METADATA
 from tensorquay.tensor_io._formats._torch_state import Placeholder
-from tensorquay.tensor_io._index import Entry, FlatTree, TensorRef
+from tensorquay.tensor_io._index import METRICS_KEY, Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._materialize import Wishes
 from tensorquay.tensor_io._names import filter_names, no_such_tensor
 from tensorquay.tensor_io._state import is_utf8
@@ -66,6 +66,8 @@ class Conversion:
         if source.format.startswith("pytorch"):  # The one format whose own reader sees every name.
             self._lose("tied tensors are stored once, and other tools will not see", aliases)
         self._annotations = annotations_for(self._tree(chosen, is_tied=bool(aliases)), aliases)
+        if target.is_folder and source._index.metrics is not None:  # Or a best step would go.
+            self._annotations[METRICS_KEY] = source._index.metrics
         self._metadata = self._carried_metadata()
         self._note_casts()
         self.count = len(chosen)

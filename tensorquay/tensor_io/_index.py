@@ -14,6 +14,7 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 RESERVED_PREFIX = "tensorquay."
+METRICS_KEY = "tensorquay.metrics"
 
 
 @dataclass(slots=True, eq=False)
@@ -110,3 +111,5 @@ class CheckpointIndex:
     """The state with a `TensorRef` in place of each tensor."""
     check_containers: Callable[[], None] | None = None
     """Verifies what reading the tensors does not touch, such as the headers of shards."""
+    metrics: str | None = None
+    """Those of a run's step, as they are stored."""

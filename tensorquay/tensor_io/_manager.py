@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -23,6 +23,7 @@ from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._background import Lane
 from tensorquay.tensor_io._checkpoint import open_checkpoint
 from tensorquay.tensor_io._formats import _sharded
+from tensorquay.tensor_io._index import METRICS_KEY
 from tensorquay.tensor_io._load import load
 from tensorquay.tensor_io._names import Names
 from tensorquay.tensor_io._progress import ProgressOption
@@ -30,7 +31,7 @@ from tensorquay.tensor_io._ranks._coordinator import Coordinator, Operation, fai
 from tensorquay.tensor_io._retention import Retention, readable, whole_number
 from tensorquay.tensor_io._save import Prepared, prepare_save
 from tensorquay.tensor_io._save_async import check_progress, start_in_background
-from tensorquay.tensor_io._steps import METRICS_KEY, Run, Step, encode_metrics
+from tensorquay.tensor_io._steps import Run, Step, encode_metrics
 from tensorquay.tensor_io._target import Target
 
 _MOST_LOADS = 5
@@ -149,7 +150,7 @@ class CheckpointManager:
             wanted = None if step is None else whole_number("step", step, 0)
         read = partial(
             load,
-            names=names,
+            names=list(names) if isinstance(names, Iterator) else names,  # It may be read again.
             framework=framework,
             device=device,
             dtype=dtype,

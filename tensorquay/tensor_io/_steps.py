@@ -21,11 +21,10 @@ from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._annotations import compact_json
 from tensorquay.tensor_io._folder import delete_files, read_committed
 from tensorquay.tensor_io._formats._sharded_index import INDEX_NAME, PIECES_INDEX_NAME
+from tensorquay.tensor_io._index import METRICS_KEY
 from tensorquay.tensor_io._source import Source
 
 T = TypeVar("T")
-
-METRICS_KEY = "tensorquay.metrics"
 
 _STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _MOST_LISTINGS = 20

@@ -181,3 +181,12 @@ def test_a_tensor_larger_than_the_budget_converts_in_bounded_memory(tmp_path, ta
         tracemalloc.stop()
     assert peak < (32 + 16) << 20  # The budget and two staged boxes, for a tensor of 122 MiB.
     assert run("diff", tmp_path / "a.npz", tmp_path / target).exit_code == 0
+
+
+def test_a_step_converted_in_place_keeps_its_metrics(tmp_path):
+    manager = tq.CheckpointManager(tmp_path, keep=1, best_metric="loss")
+    manager.save(1, {"w": np.ones(2)}, metrics={"loss": 0.1})
+    step = tmp_path / "step-00000001"
+    assert run("convert", step, step, "--dtype", "float32").exit_code == 0
+    manager.save(2, {"w": np.ones(2)}, metrics={"loss": 0.9})
+    assert (manager.steps(), manager.best_step()) == ([1, 2], 1)

@@ -133,3 +133,9 @@ def test_old_steps_stay_if_the_new_one_is_removed_as_soon_as_it_is_committed(tmp
     damaged_run(tmp_path, [1, 2], [])
     tq.CheckpointManager(hooked(tmp_path, remove_a_shard), keep=1).save(3, state(3))
     assert tq.CheckpointManager(tmp_path).steps() == [1, 2, 3]
+
+
+def test_a_fallback_loads_the_same_names_even_from_an_iterator(tmp_path):
+    run = damaged_run(tmp_path, [1, 2], [2])
+    with pytest.warns(UserWarning, match="loading step 1"):
+        assert list(run.load(fallback=True, names=iter(["*"]))) == list(run.load(1, names="*"))
