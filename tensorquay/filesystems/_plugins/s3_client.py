@@ -6,6 +6,7 @@ TLS runs on every core.
 
 import inspect
 import ssl
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -88,12 +89,13 @@ class S3Client:
         self._defaults = dict(self.options.get("s3_additional_kwargs", {}))
         if self.options.get("requester_pays"):
             self._defaults["RequestPayer"] = "requester"
+        handled = sys.exception()
         try:
             self.boto = _create_client(self.options)
         except TypeError as cause:
             raise InvalidArgumentError(f"bad client_kwargs or config_kwargs: {cause}") from cause
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as cause:
-            error = _translate(cause, None)
+            error = _translate(cause, None, handled)
             raise error from error.__cause__
         own = self.options.get("config_kwargs", {})
 
@@ -108,10 +110,11 @@ class S3Client:
 
     def call(self, method: str, **parameters: Any) -> Any:
         """One request, with those of `s3_additional_kwargs` that it can take."""
+        handled = sys.exception()
         try:
             reply = getattr(self.boto, method)(**{**self.defaults_for(method), **parameters})
         except Exception as cause:
-            error = _translate(cause, parameters.get("Bucket"))
+            error = _translate(cause, parameters.get("Bucket"), handled)
         else:
             if reply.get(_PROOF_OF_SUCCESS.get(method, "ResponseMetadata"), {}) != {}:
                 return reply
@@ -203,7 +206,7 @@ def _send_body_at_once(model: Any, params: dict[str, Any], **others: Any) -> Non
         del headers["Expect"]
 
 
-def _translate(cause: Exception, bucket: str | None) -> Error:
+def _translate(cause: Exception, bucket: str | None, handled: BaseException | None) -> Error:
     """Chains no exception that holds a request, since its headers are credentials."""
     from botocore import exceptions as boto
     from botocore.parsers import ResponseParserError
@@ -216,7 +219,7 @@ def _translate(cause: Exception, bucket: str | None) -> Error:
         code = None if code.isdecimal() else code
         headers, kind = reply.get("HTTPHeaders", {}), _BY_CODE.get(code or "")
         return refusal(status, code, details.get("Message"), headers, kind)
-    root = _root_cause(cause)
+    root = _root_cause(cause, handled)
     if isinstance(root, Error):
         return root
     error: Error
@@ -252,10 +255,13 @@ def _translate(cause: Exception, bucket: str | None) -> Error:
     return error
 
 
-def _root_cause(error: BaseException) -> BaseException:
-    """What went wrong below the wrappers of botocore and urllib3."""
+def _root_cause(error: BaseException, handled: BaseException | None) -> BaseException:
+    """What went wrong below the wrappers of botocore and urllib3.
+
+    The chain goes on into `handled`, the exception that our caller was handling.
+    """
     while type(error).__module__.startswith(("botocore", "urllib3")):
-        if (earlier := error.__cause__ or error.__context__) is None:
+        if (earlier := error.__cause__ or error.__context__) is None or earlier is handled:
             break
         error = earlier
     return error

@@ -94,6 +94,18 @@ def test_having_no_credentials_says_how_to_give_some(s3_relay, monkeypatch):
     assert s3_relay.requests == []
 
 
+def test_an_error_that_the_caller_is_handling_is_not_taken_for_ours(s3, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    try:
+        tq.fs.stat("memory://no/local/copy")
+    except tq.NotFoundError:
+        with pytest.raises(tq.UnauthenticatedError):
+            tq.fs.exists(f"{s3.url}/file")
+        with pytest.raises(tq.InvalidArgumentError, match="mistyped"):
+            tq.fs.exists(f"{s3.url}/file", storage_options={"profile": "mistyped"})
+
+
 @both_engines
 def test_anonymous_requests_are_not_signed(source):
     statement = '"Effect": "Allow", "Principal": "*", "Action": "s3:*"'
