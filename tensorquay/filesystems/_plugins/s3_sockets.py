@@ -23,16 +23,42 @@ _POLL_SECONDS = 0.1
 _TLS_RECORD = 16 << 10
 _LONGEST_BURST = 4 << 20
 _MOST_BURSTS = 4
+_LONGEST_TLS_SEND = 256 << 10  # It shows no progress until all of it has gone.
+
+
+class _Turns:
+    """Lets a few threads run at once. Unlike a semaphore, it loses no turn to Ctrl-C."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._threads: set[int] = set()
+        self._lock = threading.RLock()
+        self._freed = threading.Condition(self._lock)
+
+    def run(self, transfer: Transfer, view: memoryview) -> int:
+        thread = threading.get_ident()
+        try:
+            with self._lock:
+                while len(self._threads) >= self._most and thread not in self._threads:
+                    self._freed.wait(1.0)
+                self._threads.add(thread)
+            return transfer(view)
+        finally:
+            self._threads.discard(thread)
+            with self._lock:
+                self._freed.notify()
 
 
 class _PatientSocket:
     """Waits in short steps, until `limit()` seconds have passed without progress."""
 
-    def __init__(self, inner: socket.socket, limit: Limit, turns: threading.Semaphore) -> None:
+    def __init__(self, inner: socket.socket, limit: Limit, turns: _Turns) -> None:
         inner.settimeout(_POLL_SECONDS)
         self._inner = inner
         self._limit = limit
         self._turns = turns
+        self._is_tls = isinstance(inner, ssl.SSLSocket)
+        self._failure: OSError | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -43,37 +69,38 @@ class _PatientSocket:
     def sendall(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[self._transfer(self._inner.send, rest) :]
+            piece = rest[:_LONGEST_TLS_SEND] if self._is_tls else rest
+            rest = rest[self._patiently(self._inner.send, piece) :]
 
     def receive_some(self, buffer: memoryview) -> int:
-        return self._transfer(self._inner.recv_into, buffer)
+        if self._failure is not None:
+            raise self._failure
+        done = self._patiently(self._inner.recv_into, buffer)
+        if self._is_tls and done and len(buffer) - done > _TLS_RECORD:
+            done += self._turns.run(self._burst, buffer[done : done + _LONGEST_BURST])
+        return done
 
     def makefile(self, mode: str, buffering: int | None = None) -> io.IOBase:
         reader = _SocketReader(self, self._inner)
         return reader if buffering == 0 else io.BufferedReader(reader)
 
-    def _transfer(self, transfer: Transfer, view: memoryview) -> int:
-        done = self._patiently(transfer, view)
-        if done and len(view) - done > _TLS_RECORD and isinstance(self._inner, ssl.SSLSocket):
-            done += self._burst(transfer, view[done : done + _LONGEST_BURST])
-        return done
+    def _burst(self, view: memoryview) -> int:
+        """Receives what needs no waiting, while most other connections stand still.
 
-    def _burst(self, transfer: Transfer, view: memoryview) -> int:
-        """Moves what needs no waiting, while most other connections stand still.
-
-        TLS moves one record for each call, and each call hands the interpreter lock on. Among
+        TLS gives one record for each call, and each call hands the interpreter lock on. Among
         dozens of threads, that costs more than the cipher.
         """
         done, size = 0, len(view)
-        with self._turns:
+        try:
             self._inner.settimeout(0)
-            try:
-                while done < size and (count := transfer(view[done:])):
-                    done += count
-            except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-                pass
-            finally:
-                self._inner.settimeout(_POLL_SECONDS)
+            while done < size and (count := self._inner.recv_into(view[done:])):
+                done += count
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass
+        except OSError as failure:
+            self._failure = failure  # For the next call, so that a resume keeps these bytes.
+        finally:
+            self._inner.settimeout(_POLL_SECONDS)
         return done
 
     def _patiently(self, transfer: Transfer, view: memoryview) -> int:
@@ -110,7 +137,7 @@ def adapt_connections(client: Any, connect_limit: Limit, silence_limit: Limit) -
     """To be called before the client's first request."""
     trusted: set[tuple[Any, str]] = set()
     trusting = threading.Lock()
-    turns = threading.Semaphore(min(os.cpu_count() or 1, _MOST_BURSTS))
+    turns = _Turns(min(os.cpu_count() or 1, _MOST_BURSTS))
 
     def connection_class(base: Any) -> type:
         def connect(self: Any) -> None:
