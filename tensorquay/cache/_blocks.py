@@ -1,16 +1,19 @@
 """Blocks, the fetches that fill them, and the counts of what happens to them."""
 
 import enum
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from tensorquay.cache._latch import Latch
+
 Fetch: TypeAlias = Callable[[int, Sequence[memoryview]], object]
 """Fills the buffers in turn from one range that starts at an offset, in one request, or raises."""
 
 NO_DATA = memoryview(b"")
+POLL_SECONDS = 0.05
+"""How often a waiting thread looks whether its caller has given up."""
 
 
 class FetchState(enum.Enum):
@@ -56,7 +59,7 @@ class Flight:
         self.speculative = speculative
         self.blocks: list[Block] = []
         self.error: BaseException | None = None
-        self.landed = threading.Event()
+        self.landed = Latch()
 
 
 class Block:

@@ -74,8 +74,10 @@ class CachedFile:
             if policy.disk is not None and self._durable:
                 from tensorquay.cache._disk import DiskFile
 
-                account, patience = policy.resources.account, policy.disk_patience
-                disk = DiskFile(policy.disk, key, account, policy.disk_max_bytes, patience)
+                account, check = policy.resources.account, policy.resources.check_cancelled
+                disk = DiskFile(
+                    policy.disk, key, account, policy.disk_max_bytes, policy.disk_patience, check
+                )
             if disk is not None or policy.resources.pool.capacity:
                 reader = Reader(policy.resources, key, self._fetch, disk)
         if wanted and policy.trace is not None:

@@ -9,7 +9,7 @@ import hashlib
 import os
 import struct
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import xxhash
@@ -28,13 +28,20 @@ class DiskFile:
     """
 
     def __init__(
-        self, folder: DiskFolder, key: FileKey, account: Account, max_bytes: int, patience: float
+        self,
+        folder: DiskFolder,
+        key: FileKey,
+        account: Account,
+        max_bytes: int,
+        patience: float,
+        check_cancelled: Callable[[], None],
     ) -> None:
         self.max_bytes = max_bytes
         self._folder = folder
         self._block_size = key.block_size
         self._account = account
         self._patience = patience
+        self._check_cancelled = check_cancelled
         self._digest = hashlib.sha256(ascii(tuple(key)).encode()).hexdigest()[:32]
         self._first_slot = (1 << 61) + int(self._digest[:15], 16)
 
@@ -49,6 +56,7 @@ class DiskFile:
             if done:
                 pauses, progressed_at = backoff(), time.monotonic()
             else:
+                self._check_cancelled()
                 next(pauses)
 
     def read(self, index: int, parts: Sequence[memoryview], *, settled: bool = False) -> bool:

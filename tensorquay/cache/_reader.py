@@ -7,14 +7,22 @@ fetch only when it has no fetch of its own to make. Whoever is waited for is the
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorquay.cache._blocks import Account, Block, Fetch, FileKey, Flight, adjacent_runs
+from tensorquay.cache._blocks import (
+    POLL_SECONDS,
+    Account,
+    Block,
+    Fetch,
+    FileKey,
+    Flight,
+    adjacent_runs,
+)
 from tensorquay.cache._budget import Budget
 from tensorquay.cache._destination import Destination
 from tensorquay.cache._pool import CREATED, ERROR, FINISHED, BlockPool
@@ -48,6 +56,8 @@ class Resources:
     prefetcher: Prefetcher | None = None
     max_readahead: int = 0
     allocate: Callable[[int], memoryview] = _allocate
+    check_cancelled: Callable[[], None] = lambda: None
+    """Raises if the calling thread should stop waiting for others."""
 
 
 class Reader:
@@ -199,9 +209,12 @@ class Reader:
     def _longest_run(self, most_bytes: int) -> int:
         return max(1, min(most_bytes, self._resources.budget.limit // 2) // self._block_size)
 
+    def _reserve(self, nbytes: int) -> AbstractContextManager[None]:
+        return self._resources.budget.reserve(nbytes, self._resources.check_cancelled)
+
     def _demand(self, run: range, serve: Callable[[Block], None]) -> None:
         """Fetches and serves the start of `run`: nothing, if another thread got there first."""
-        with self._resources.budget.reserve(sum(map(self._length, run))):
+        with self._reserve(sum(map(self._length, run))):
             flight = Flight(self, speculative=False)
             claim = partial(self._pool.claim, flight, self.key, run, self._account)
             for block in self._fly(flight, claim):
@@ -232,7 +245,8 @@ class Reader:
         flight = block.flight
         if flight is None:
             return
-        flight.landed.wait()
+        while not flight.landed.wait(POLL_SECONDS):
+            self._resources.check_cancelled()
         error = flight.error
         if block.state is not ERROR or isinstance(error, CancelledError):
             return
@@ -265,7 +279,7 @@ class Reader:
         if not rest:
             return
         # What is stored comes from memory of our own, because the caller's could change under us.
-        with self._resources.budget.reserve(sum(map(self._length, rest))):
+        with self._reserve(sum(map(self._length, rest))):
             scratch = {index: _allocate(self._length(index)) for index in rest}
             disk.fill(scratch, self._fetch)
             while scratch:
@@ -282,7 +296,7 @@ class Reader:
             return False
         if not (before or after):
             return disk.read(index, views)
-        with self._resources.budget.reserve(before + after):
+        with self._reserve(before + after):
             return disk.read(index, [_allocate(before), *views, _allocate(after)])
 
     def _read_ahead(self, offset: int, end: int, absent: int | None) -> None:

@@ -18,6 +18,7 @@ from tensorquay.cache._readahead import Crowd
 from tensorquay.cache._reader import Resources
 from tensorquay.cache._trace import TraceWriter
 from tensorquay.config import CacheSettings, Settings
+from tensorquay.filesystems._cancellation import check_cancelled
 from tensorquay.plugin_api._tables import Capabilities, FileStat
 
 if TYPE_CHECKING:
@@ -174,6 +175,7 @@ class Caches:
                 crowd=crowd,
                 prefetcher=self._prefetcher,
                 max_readahead=cache.max_readahead,
+                check_cancelled=check_cancelled,
             ),
             block_size=cache.block_size,
             caches_local_files=bool(overrides),

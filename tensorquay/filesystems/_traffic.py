@@ -12,7 +12,7 @@ class Traffic:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer that aborts an upload may count a retry.
 
     def count_read(self, scheme: str, nbytes: int) -> None:
         with self._lock:

@@ -25,14 +25,15 @@ class WorkerPool:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Unlike the condition, safe to enter under Ctrl-C.
+        self._changed = threading.Condition(self._lock)
         self._jobs: deque[Callable[[], None]] = deque()
         self._threads = 0
         self._idle = 0
 
     def submit(self, job: Callable[[], None], *, urgent: bool = False) -> None:
         """Runs `job` some time, or never if the interpreter is exiting."""
-        with self._changed:
+        with self._lock:
             (self._jobs.appendleft if urgent else self._jobs.append)(job)
             self._changed.notify()
             if len(self._jobs) <= self._idle or self._threads >= self._most_threads():
@@ -41,7 +42,7 @@ class WorkerPool:
         try:
             threading.Thread(target=self._serve, name="tensorquay-worker", daemon=True).start()
         except RuntimeError:
-            with self._changed:
+            with self._lock:
                 self._threads -= 1
 
     def run_all(self, tasks: Sequence[Callable[[], T]], most: int | None = None) -> list[T]:
@@ -68,7 +69,7 @@ class WorkerPool:
             del job  # An idle worker must not keep a file or a buffer alive.
 
     def _next_job(self) -> Callable[[], None] | None:
-        with self._changed:
+        with self._lock:
             self._idle += 1
             self._changed.wait_for(lambda: self._jobs, _IDLE_SECONDS)
             self._idle -= 1
@@ -89,7 +90,8 @@ class _Batch:
         self._results: list[Any] = [None] * len(tasks)
         self._failures: list[BaseException] = []
         self._stop = threading.Event()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Unlike the condition, safe to enter under Ctrl-C.
+        self._changed = threading.Condition(self._lock)
         self._helping = 0
 
     def work(self) -> None:
@@ -102,14 +104,14 @@ class _Batch:
                 self._results[position] = _unless_cancelled(task)
 
     def help(self) -> None:
-        with self._changed:
+        with self._lock:
             self._helping += 1
         try:
             self.work()
         except BaseException as failure:
             self.fail(failure)
         finally:
-            with self._changed:
+            with self._lock:
                 self._helping -= 1
                 self._changed.notify_all()
 
@@ -120,7 +122,7 @@ class _Batch:
         self._stop.set()
 
     def wait(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self._helping)
 
     def finish(self) -> list[Any]:

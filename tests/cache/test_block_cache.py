@@ -35,7 +35,7 @@ def waiters(monkeypatch):
 
     def announce(reader, block):
         landed = block.flight.landed
-        landed.wait = lambda: (arrived.release(), threading.Event.wait(landed))
+        landed.wait = lambda timeout: arrived.release() or type(landed).wait(landed, PATIENCE)
         wait_for(reader, block)
 
     monkeypatch.setattr(Reader, "_wait_for", announce)

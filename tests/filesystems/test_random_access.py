@@ -1,14 +1,19 @@
 import os
 import pickle
 import random
+import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensorquay as tq
+from tensorquay.filesystems._cancellation import cancellable
 from tensorquay.filesystems._random_access import REQUEST_BYTES
-from tests.support.watched import PATIENCE, read, write
+from tests.support.cached_origin import Gate, in_thread
+from tests.support.requirements import need_module
+from tests.support.watched import PATIENCE, read, run_python, write
 
 DATA = random.Random(0).randbytes(300_000)
 READ, CLEANUP = "random_access_file.read", "random_access_file.cleanup"
@@ -173,3 +178,76 @@ def test_a_local_region_is_mapped(tmp_path):
     with tq.open_region(write(tmp_path / "data", DATA)) as region:
         assert type(region.data.obj).__name__ == "mmap"
         assert tq.stats().fetched_bytes == 0
+
+
+@pytest.mark.parametrize("awaited", ["the block", "the budget", "the block on disk"])
+def test_a_read_that_waits_for_a_stalled_one_can_be_cancelled(http_server, tmp_path, awaited):
+    need_module("aiohttp")
+    if awaited == "the budget":
+        tq.configure(io={"max_buffer_bytes": "1MiB"})
+    elif awaited == "the block on disk":
+        tq.configure(cache={"disk_dir": tmp_path})
+    given_up, stall = threading.Event(), Gate()
+    with tq.open_random_access(http_server.put("file", bytes(3 << 20))) as file:
+        http_server.route = lambda request: stall(0, 0)
+        stalled = in_thread(file.read, 0, 1)
+        stall.await_fetch()
+        if awaited == "the block on disk":
+            tq.flush_caches()
+
+        def read_until_given_up():
+            with cancellable(given_up):
+                file.read(2 << 20 if awaited == "the budget" else 0, 1)
+
+        try:
+            waiting = in_thread(read_until_given_up)
+            given_up.set()
+            assert isinstance(waiting.exception(PATIENCE), tq.CancelledError)
+        finally:
+            stall.open()
+        assert stalled.result(PATIENCE) == file.read(0, 1) == b"\0"
+
+
+def test_threads_that_fill_the_budget_do_not_block_the_one_that_unpacks_for_them(watched):
+    tq.configure(cache={"max_readahead": 0}, io={"max_buffer_bytes": "2MiB"})
+    data = random.Random(0).randbytes(10 << 20)
+    with (
+        tq.open(f"{watched.url}/a.zip", "wb") as stream,
+        zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive,
+    ):
+        archive.writestr("member", data)
+    with tq.open_random_access(f"zip://member::{watched.url}/a.zip") as file:
+        spans = [(0, len(data)), *((at << 20, 9) for at in range(5, 10))]
+        readers = [in_thread(file.read, *span) for span in spans]
+        for (offset, n), reader in zip(spans, readers, strict=True):
+            assert reader.result(PATIENCE) == data[offset : offset + n]
+
+
+def test_reads_go_on_after_ctrl_c_at_any_moment():
+    code = """
+        import faulthandler, random, signal
+        faulthandler.dump_traceback_later(60, exit=True)
+        small = {"block_size": 4096, "max_bytes": 200_000}
+        tq.configure(filesystems={"memory": {"cache": small}})
+        chance = random.Random(0)
+        data = chance.randbytes(1 << 20)
+        with tq.open("memory://data", "wb") as writer:
+            writer.write(data)
+        file = tq.open_random_access("memory://data")
+        def read_some():
+            spans = [(chance.randrange(1_000_000), 9000) for _ in range(3)]
+            assert file.read_ranges(spans) == [data[at : at + n] for at, n in spans]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+                for _ in range(1000):
+                    read_some()
+            except KeyboardInterrupt:
+                pass
+            except RuntimeError as error:  # What `threading` makes of some interrupts.
+                assert "release" in str(error)
+        for _ in range(100):
+            read_some()
+    """
+    run_python(code)

@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from tensorquay.cache._latch import Latch
 from tensorquay.filesystems._cancellation import check_cancelled
 from tensorquay.plugin_api._errors import CancelledError, InternalError
 
@@ -51,7 +52,7 @@ class _Job(Generic[T]):
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
         self.coroutine = coroutine
         self.task: asyncio.Task[T] | None = None
-        self.finished = threading.Event()
+        self.finished = Latch()
 
     def start(self) -> None:
         self.task = asyncio.get_running_loop().create_task(self.coroutine)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from typing import TypeAlias
 
 from tensorquay.filesystems._cancellation import check_cancelled
+from tensorquay.filesystems._runtime import runtime
 from tensorquay.plugin_api._buffers import Scatter
 from tensorquay.plugin_api._errors import AbortedError, DataLossError, UnavailableError
 
@@ -53,7 +54,9 @@ class Spool:
 
     def _advance(self) -> None:
         check_cancelled()
-        with self._lock:
+        # The stream may read through the cache. Under the lock it must not wait for the budget,
+        # which those who wait for the lock may hold, and a thread with a reservation never does.
+        with runtime.caches.budget.reserve(0, check_cancelled), self._lock:
             if self._complete:
                 return
             try:

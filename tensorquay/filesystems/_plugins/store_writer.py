@@ -129,7 +129,8 @@ class StoreWriter:
         self._offset = 0
         self._parts = 0
         self._needs_abort = False
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Unlike the condition, safe to enter under Ctrl-C.
+        self._changed = threading.Condition(self._lock)
         self._queued: deque[Part] = deque()
         self._sending: dict[int, Part] = {}
         self._receipts: dict[int, Any] = {}
@@ -144,7 +145,7 @@ class StoreWriter:
         except BaseException:
             self._stop_sending()
             while True:
-                with suppress(KeyboardInterrupt), self._changed:  # The data goes back to its owner.
+                with suppress(KeyboardInterrupt), self._lock:  # The data goes back to its owner.
                     self._changed.wait_for(lambda: not self._holds_lent_data())
                     break
             raise
@@ -167,7 +168,7 @@ class StoreWriter:
         if self._buffer is not None:
             self._buffers.give_back(self._buffer, reusable=False)
             self._buffer = None
-        with self._changed:
+        with self._lock:
             # A part that lands after the abort could stay stored. The wait has a limit because a
             # destructor may have brought us here on a thread that those parts need.
             self._changed.wait_for(lambda: not self._sending, _STOPPING_SECONDS)
@@ -211,13 +212,13 @@ class StoreWriter:
         self._wait(lambda: len(self._unfinished()) < self._window())
         self._parts += 1
         self._buffer, self._filled = None, 0
-        with self._changed:
+        with self._lock:
             self._queued.append(Part(self._parts, self._offset, data, buffer))
         self._offset += len(data)
         self._workers.submit(partial(contextvars.Context().run, self._send_next))
 
     def _send_next(self) -> None:
-        with self._changed:
+        with self._lock:
             if not self._queued:
                 return
             part = self._queued.popleft()
@@ -230,13 +231,13 @@ class StoreWriter:
             self._stop_sending()
         finally:
             self._release(part)
-            with self._changed:
+            with self._lock:
                 del self._sending[part.number]
                 self._changed.notify_all()
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if self._failure is not None:
                     raise self._failure
                 if is_ready():
@@ -248,7 +249,7 @@ class StoreWriter:
 
     def _stop_sending(self) -> None:
         self._stop.set()
-        with self._changed:
+        with self._lock:
             while self._queued:
                 self._release(self._queued.pop())
 
