@@ -1,8 +1,10 @@
 """The RAM cache on its own, for programs that have their own way to fetch bytes."""
 
 import functools
+import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 
 from tensorquay.cache._blocks import Account, FetchState, FileKey
@@ -43,6 +45,7 @@ class BlockCache:
             crowd=Crowd(),
         )
         self._reader = functools.lru_cache(_OPEN_READERS)(self._new_reader)
+        _caches.add(self)
 
     def read(self, name: str, offset: int, n: int, *, size: int, version: Hashable = None) -> bytes:
         """Up to `n` bytes of a file of `size` bytes. Blocks of different versions never mix."""
@@ -84,3 +87,14 @@ class BlockCache:
         if len(data) != n:
             raise DataLossError(f"a fetch of {n} bytes at {offset} gave {len(data)}", url=name)
         return data
+
+
+def _after_fork() -> None:
+    for cache in list(_caches):
+        cache._pool.after_fork()
+        cache._resources.budget.after_fork()
+
+
+_caches: weakref.WeakSet[BlockCache] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 import tensorquay as tq
+from tensorquay.cache import BlockCache
+from tests.support.cached_origin import Gate, in_thread
 from tests.support.requirements import need_module
 from tests.support.watched import PATIENCE, Watched, read, run_python, write
 
@@ -48,6 +51,35 @@ def test_a_child_reads_what_its_parent_is_still_fetching(watched, kind):
         finally:
             gate.open.set()
         assert reading.result() == DATA[:100]
+
+
+def test_a_block_cache_of_its_own_waits_for_no_thread_of_the_parent():
+    gate = Gate()
+    cache = BlockCache(lambda name, offset, n: gate(offset, n) or DATA[offset : offset + n])
+    reading = in_thread(lambda: cache.read("a", 0, 9, size=len(DATA)))
+    gate.await_fetch()
+    try:
+        in_child(lambda: sys.exit(cache.read("a", 0, 9, size=len(DATA)) != DATA[:9]))
+    finally:
+        gate.open()
+    assert reading.result(PATIENCE) == DATA[:9]
+
+
+def test_a_child_uses_https_while_its_parent_is_loading_certificates(monkeypatch):
+    from tensorquay.filesystems._plugins.http_options import HttpOptions
+
+    def prepare():
+        return HttpOptions({}).transport("https", "127.0.0.1")
+
+    gate = Gate()
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda *arguments: gate(0, 0))
+    preparing = in_thread(prepare)
+    gate.await_fetch()
+    try:
+        in_child(prepare)
+    finally:
+        gate.open()
+    preparing.result(PATIENCE)
 
 
 def test_a_child_goes_on_from_the_position_of_a_stream(folder):

@@ -4,9 +4,9 @@ import base64
 import difflib
 import os
 import ssl
+import threading
 import urllib.request
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
@@ -67,6 +67,8 @@ class HttpOptions:
             pairs = "; ".join(f"{name}={value}" for name, value in dict(cookies).items())
             self.add_credentials({"Cookie": pairs})
         self._proxies: dict[tuple[str, str], str | None] = {}
+        self._tls_context: ssl.SSLContext | None = None
+        self._loading_tls = threading.Lock()
 
     def add_credentials(self, headers: Mapping[str, str]) -> None:
         self.credentials = self.credentials | _headers(headers)
@@ -91,11 +93,18 @@ class HttpOptions:
             self._proxies[scheme, authority] = proxies.get(scheme)
         return self._proxies[scheme, authority]
 
-    @cached_property
+    @property
     def _tls(self) -> Any:
         given = self._given.get("ssl", self._given.get("verify_ssl"))
         if not (given is None or given is True or isinstance(given, str | os.PathLike)):
             return given
+        # Not a cached_property, whose one lock a forked child's own clients would share.
+        with self._loading_tls:
+            self._tls_context = self._tls_context or self._load_tls(given)
+        return self._tls_context
+
+    @staticmethod
+    def _load_tls(given: Any) -> ssl.SSLContext:
         bundle = given if isinstance(given, str | os.PathLike) else None
         bundle = bundle or next(filter(None, map(os.environ.get, _CA_VARIABLES)), None)
         context = ssl.create_default_context()
