@@ -26,8 +26,10 @@ def finalize_at_exit(resource: _Finalizable, *, last: bool = False) -> None:
 
 @atexit.register
 def _finalize() -> None:
-    for _, resource in sorted(_alive.copy().items(), reverse=True):
+    # Unlike iterating, `valuerefs` is one step, so other threads may go on opening files.
+    for reference in sorted(_alive.valuerefs(), key=lambda it: it.key, reverse=True):
         try:
-            resource.__del__()
+            if (resource := reference()) is not None:
+                resource.__del__()
         except Exception:
             logging.getLogger("tensorquay").exception("cleaning up at exit failed")

@@ -21,15 +21,17 @@ from tensorquay.plugin_api._tables import WriteOptions
 class WritableFile:
     """For one thread. After any failure the file is discarded, and `close` refuses it."""
 
+    _url = "a file"
+
     def __init__(self, backend: Backend, handle: WriteHandle, *, in_place: bool = False) -> None:
         self._backend = backend
         self._handle = handle
         self._in_place = in_place
         self._changed_storage = in_place
-        self._url = backend.url(handle.path)
         self._pid = os.getpid()
         self._closed = False
         self._failed = False
+        self._url = backend.url(handle.path)  # Last, so that `__del__` can clean up after Ctrl-C.
         finalize_at_exit(self)
 
     @property

@@ -85,3 +85,18 @@ def test_no_finalizer_works_in_the_context_that_it_interrupts(watched, mode):
         gc.collect()
     assert watched.open_handles == []
     assert not touched.get()
+
+
+def test_at_exit_files_are_cleaned_up_while_a_thread_opens_more(tmp_path):
+    code = """
+        import threading
+        files = [tq.open_writable("memory://exit") for _ in range(5000)]
+        writer = tq.open_writable(sys.argv[1])
+        def keep_opening():
+            while True:
+                files.append(tq.open_writable("memory://exit"))
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=keep_opening, daemon=True).start()
+    """
+    assert "atexit" not in run_python(code, tmp_path / "file").stderr
+    assert list(tmp_path.iterdir()) == []

@@ -59,15 +59,15 @@ class LocalWriter:
         folder, name = os.path.split(target)
         temporary = os.path.join(folder, temporary_name(name))
         mode = new_mode if old is None else 0o600
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        if old is not None:
-            for owner in (old.st_uid, -1):  # Only root can give a file away; others keep the group.
-                with suppress(OSError):
-                    os.fchown(fd, owner, old.st_gid)
-                    break
-            with suppress(OSError):  # Some mounts have no permissions.
-                os.fchmod(fd, modes.S_IMODE(old.st_mode))
-        return cls(fd, target, temporary, exclusive)
+        try:
+            fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            if old is not None:
+                _inherit_access(fd, old)
+            return cls(fd, target, temporary, exclusive)
+        except KeyboardInterrupt:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
 
     @classmethod
     def appending(cls, path: str) -> "LocalWriter":
@@ -127,6 +127,15 @@ def _existing_file(path: str) -> os.stat_result | None:
         return None
     require_regular(status)
     return status
+
+
+def _inherit_access(fd: int, old: os.stat_result) -> None:
+    for owner in (old.st_uid, -1):  # Only root can give a file away; others keep the group.
+        with suppress(OSError):
+            os.fchown(fd, owner, old.st_gid)
+            break
+    with suppress(OSError):  # Some mounts have no permissions.
+        os.fchmod(fd, modes.S_IMODE(old.st_mode))
 
 
 def _link(temporary: str, target: str) -> None:
