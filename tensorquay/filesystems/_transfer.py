@@ -9,7 +9,7 @@ from tensorquay.filesystems._random_access import REQUEST_BYTES, RandomAccessFil
 from tensorquay.filesystems._runtime import runtime
 from tensorquay.filesystems._temporary import temporary_name
 from tensorquay.filesystems._writable import WritableFile
-from tensorquay.plugin_api._errors import UnimplementedError
+from tensorquay.plugin_api._errors import Error, UnimplementedError
 from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat, WriteOptions
 
@@ -65,6 +65,11 @@ def _within_backend(operation: str, source: Endpoint, target: Endpoint) -> None:
     backend, paths = source[0], (source[1].path, target[1].path)
     try:
         backend.call(operation, *paths)
+    except Error as error:
+        if error.url == str(source[1]):  # A backend does not say which of the two is at fault.
+            verb = "copying" if operation == "copy_file" else "moving"
+            error.args = (f"{verb} it to {target[1]} failed: {error.args[0]}",)
+        raise
     finally:
         for path in paths:
             runtime.forget(backend, path)

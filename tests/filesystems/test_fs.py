@@ -149,3 +149,10 @@ def test_a_copy_within_s3_moves_no_bytes_through_us(s3_relay):
     tq.fs.copy(f"{s3_relay.url}/source", f"{s3_relay.url}/target")
     assert s3_relay.get("target") == data
     assert sum(request.sent_bytes + request.body_bytes for request in s3_relay.requests) < 10_000
+
+
+@pytest.mark.parametrize("operation", [tq.fs.copy, tq.fs.rename])
+def test_a_fault_of_the_target_is_not_blamed_on_the_source_alone(tmp_path, operation):
+    (tmp_path / "source").write_bytes(b"data")
+    with pytest.raises(tq.NotFoundError, match="missing/target"):
+        operation(tmp_path / "source", tmp_path / "missing/target")
