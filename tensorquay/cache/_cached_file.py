@@ -136,6 +136,10 @@ class CachedFile:
         """How much of the file the disk tier holds, or None if the file does not use it."""
         return None if self._reader is None else self._reader.bytes_on_disk()
 
+    def is_on_disk(self, offset: int, n: int) -> bool:
+        """A hint that a range needs no request: its blocks may yet go, or prove damaged."""
+        return self._reader is not None and self._reader.is_on_disk(offset, n)
+
     def close(self) -> None:
         if self._closed:
             return

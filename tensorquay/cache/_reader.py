@@ -195,6 +195,10 @@ class Reader:
             return None
         return sum(map(self._length, filter(self._disk.holds, self._indices(0, self.key.size))))
 
+    def is_on_disk(self, offset: int, n: int) -> bool:
+        disk = self._disk
+        return disk is not None and all(map(disk.holds, self._indices(offset, offset + n)))
+
     def remove_blocks(self) -> None:
         """Drops the file from RAM. Safe in a finalizer."""
         self._pool.remove_file(self.key.name)

@@ -116,12 +116,22 @@ def fetch_spans(
     if progress is not None:
         progress.expect(sum(request.nbytes for request in requests))
     backend, most = source.file(first)._pinned.backend, runtime.settings.io.max_concurrency
-    if backend.capabilities.local:
+    if backend.capabilities.local or (bulk and _are_on_disk(source, requests)):
         most = 2 * (os.cpu_count() or 1)  # The processor is the limit; a few more hide the disk.
     elif bulk and backend.ops.random_access_file and backend.ops.random_access_file.readv:
         requests = _in_even_waves(requests, most)
     tasks = [partial(_fetch, source, request, progress, bulk) for request in requests]
     runtime.workers.run_all(tasks, most)
+
+
+def _are_on_disk(source: Source, requests: list[Request]) -> bool:
+    def is_there(request: Request) -> bool:
+        return source.file(request.file)._cache().is_on_disk(request.offset, request.nbytes)
+
+    if not is_there(requests[0]):
+        return False
+    source.check_sizes(request.file for request in requests)  # Opens them in parallel.
+    return all(map(is_there, requests[1:]))
 
 
 def _fetch(source: Source, request: Request, progress: Progress | None, bulk: bool) -> None:

@@ -56,6 +56,18 @@ def test_requests_that_need_no_scratch_memory_are_joined(s3_relay, model, dtype,
     assert len(s3_relay.requests) in requests
 
 
+def test_a_load_from_the_disk_tier_fetches_only_missing_blocks(s3_relay, model, tmp_path):
+    tq.save(url := f"{s3_relay.url}/model.safetensors", model)
+    tq.configure(cache={"disk_dir": tmp_path})
+    tq.load(url)
+    for lost in (0, 1):
+        if lost:
+            next(tmp_path.glob("*/*-20.block")).unlink()
+        s3_relay.reset()
+        assert_same(tq.load(url), model)
+        assert s3_relay.body_bytes == lost << 20
+
+
 def test_a_file_replaced_under_a_checkpoint_aborts_instead_of_mixing(s3, model):
     tq.save(url := f"{s3.url}/model.safetensors", model)
     with tq.open_checkpoint(url) as checkpoint:
