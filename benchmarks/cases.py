@@ -11,6 +11,8 @@ from benchmarks.slow_link import REPLY_DELAY
 
 OURS, OURS_OBSTORE = "tensorquay", "tensorquay, obstore engine"
 _BUDGET = 256 << 20
+_FLAT = 32 << 20
+"""What memory beyond the result must stay under, whatever the size."""
 
 
 class Entrant(NamedTuple):
@@ -203,7 +205,7 @@ def _tenfold(title, large, small, size, environment=None):
         "a tenth of it": Entrant("tensorquay_load", {"url": small}, is_compared=False),
     }
     targets = [Ratio("a tenth of it", 11)]
-    return Case(title, entrants, targets, size + _BUDGET, environment or {}, size + (1 << 30))
+    return Case(title, entrants, targets, size + _FLAT, environment or {}, size + (1 << 30))
 
 
 def local_tenfold_size(inputs):
