@@ -103,6 +103,8 @@ def _only_candidate(folder: Location, names: list[str]) -> str:
             url=str(folder),
         )
     problem = f"the folder holds no checkpoint: it has no {_WEIGHTS_NAMES[0]} and no index"
+    if any(re.fullmatch(r"step-\d+", name) for name in names):
+        problem += ". It looks like a run: name one of its steps, or use CheckpointManager"
     # Never opened unasked: the only one may be an optimizer's state, beside missing weights.
     if others := sorted(name for name in names if name.endswith(_SINGLE_FILE_SUFFIXES)):
         problem += f". To read one of its files, name it: {listed(others)}"

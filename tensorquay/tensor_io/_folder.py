@@ -25,7 +25,7 @@ from tensorquay.plugin_api._errors import (
     UnimplementedError,
     UnknownError,
 )
-from tensorquay.plugin_api._location import Location
+from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.tensor_io._annotations import FORMAT_VERSION, VERSION_KEY, is_ours
 from tensorquay.tensor_io._formats import _sharded_index as index_format
 from tensorquay.tensor_io._index import RESERVED_PREFIX
@@ -97,6 +97,16 @@ def _occupied(location: Location) -> FailedPreconditionError:
     )
 
 
+def refuse_linked_index(index: Location) -> None:
+    """A write goes through a link, and would leave the linked index naming files that it lacks."""
+    if index.scheme == LOCAL and os.path.islink(index.path):
+        raise FailedPreconditionError(
+            "the index is a symbolic link, and a save would break the checkpoint that it leads "
+            "to; remove the link, or choose another place",
+            url=str(index),
+        )
+
+
 class FolderAttempt:
     def __init__(
         self,
@@ -123,6 +133,7 @@ class FolderAttempt:
                     is_folder = location == self.folder
                     raise _not_a_folder(location) if is_folder else _occupied(location)
 
+        refuse_linked_index(self._index)
         others = [self.folder.child(name) for name in _WEIGHTS_NAMES if name != self._index.name]
         checks: list[Any] = [partial(read_committed, self._index, self.storage_options)]
         if self._backend.supports("stat"):

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import shutil
 
@@ -153,3 +154,19 @@ def test_more_shards_than_file_descriptors_load(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert_same(loaded, state)
+
+
+@pytest.mark.parametrize("format", ["safetensors-sharded", "tensorflow"])
+def test_a_save_over_a_copy_made_of_links_leaves_the_original_whole(tmp_path, format):
+    tq.save(tmp_path / "original" / "x", STATE, format=format)
+    shutil.copytree(tmp_path / "original", tmp_path / "links", copy_function=os.symlink)
+    with pytest.raises(tq.FailedPreconditionError, match="symbolic link"):
+        tq.save(tmp_path / "links" / "x", {"w": np.ones(1)}, format=format)
+    for copy in ("original", "links"):
+        assert_same(tq.load(tmp_path / copy / "x", names=list(STATE)), STATE)
+
+
+def test_loading_a_run_says_to_name_a_step(tmp_path):
+    tq.CheckpointManager(tmp_path).save(1, STATE)
+    with pytest.raises(tq.NotFoundError, match="name one of its steps"):
+        tq.load(tmp_path)

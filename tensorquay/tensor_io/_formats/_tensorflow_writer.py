@@ -14,6 +14,7 @@ from tensorquay.filesystems._writable import WritableFile, open_writable
 from tensorquay.plugin_api._errors import DataLossError, Error, InvalidArgumentError, NotFoundError
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._checksums import CRC32C
+from tensorquay.tensor_io._folder import refuse_linked_index
 from tensorquay.tensor_io._formats import _sstable
 from tensorquay.tensor_io._formats import _tensorflow_bundle as bundle
 from tensorquay.tensor_io._formats._carrier import check_tensors, encode_metadata, refuse_unless
@@ -31,6 +32,7 @@ def write(job: WriteJob) -> None:
     prefix, metadata = _prefix(job.location), encode_metadata(job)
     _check(job, metadata)
     index = bundle.with_suffix(prefix, bundle.INDEX_SUFFIX)
+    refuse_linked_index(index)
     shards = _split(job.tensors, job.max_shard_size)
     _SHARD_COUNT.check(len(shards), prefix)
     old_count = _shard_count(index, job)
