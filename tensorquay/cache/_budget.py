@@ -42,9 +42,7 @@ class Budget:
             with self._lock:
                 if not self._admits(nbytes, self.limit) and not self._is_holding(thread):
                     self._waiting.append(ticket)
-                    while not self._admits(nbytes, self.limit, ticket):
-                        check()
-                        self._changed.wait(POLL_SECONDS)
+                    self._wait_in_queue(nbytes, ticket, check)
                     self._leave_queue(ticket)
                 self._hold(ticket, nbytes)
             yield
@@ -65,6 +63,11 @@ class Budget:
         finally:
             self._held.pop(ticket, None)  # First, where Ctrl-C cannot come before it.
             self._leave_queue(ticket)
+
+    def _wait_in_queue(self, nbytes: int, ticket: object, check: Callable[[], None]) -> None:
+        while not self._admits(nbytes, self.limit, ticket):
+            check()
+            self._changed.wait(POLL_SECONDS)
 
     def _admits(self, nbytes: int, limit: int, ticket: object = None) -> bool:
         if self._waiting and self._waiting[0] is not ticket:

@@ -17,7 +17,8 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tensorquay.cache._blocks import Account, Block, FetchState, FileKey, Flight, Segment
 
@@ -40,6 +41,20 @@ class _Evicted(NamedTuple):
     read_from: int
     read_to: int
     evicted_at: int
+
+
+M = TypeVar("M", bound=Callable[..., Any])
+
+
+def _locked(method: M) -> M:
+    """For a method with a loop: Python 3.13 can leave its own `with` unexited on Ctrl-C there."""
+
+    @wraps(method)
+    def locked(self: "BlockPool", *arguments: Any) -> Any:
+        with self.lock:
+            return method(self, *arguments)
+
+    return cast(M, locked)
 
 
 class BlockPool:
@@ -103,70 +118,72 @@ class BlockPool:
         else:
             self._place(block, self._probation)
 
+    @_locked
     def find(self, file: FileKey, indices: Iterable[int]) -> dict[int, Block]:
         """Those of the blocks that are there, in any state, and not stale."""
-        with self.lock:
-            self._tidy()
-            return {index: block for index in indices if (block := self._fresh(file, index))}
+        self._tidy()
+        return {index: block for index in indices if (block := self._fresh(file, index))}
 
+    @_locked
     def plan(self, file: FileKey, run: range, account: Account, share: float) -> list[Block] | None:
         """Creates the missing blocks of a run that is to be fetched ahead of its reader.
 
         Gives None if unread blocks would then take more than `share` of the spare capacity.
         """
-        with self.lock:
-            found = {index: self._fresh(file, index) for index in run}
-            planned = [Block((file, index), account) for index in run if found[index] is None]
-            if self._ahead.cost + sum(block.length for block in planned) > self.spare * share:
-                return None
-            for block in found.values():
-                if block is not None and block.segment is self._probation:
-                    self._place(block, self._probation)  # It is about to be read.
-            for block in planned:
-                block.planned_at = self._loaded
-                self._place(self._add(block), self._ahead)
-            self._trim()
+        found = {index: self._fresh(file, index) for index in run}
+        planned = [Block((file, index), account) for index in run if found[index] is None]
+        if self._ahead.cost + sum(block.length for block in planned) > self.spare * share:
+            return None
+        for block in found.values():
+            if block is not None and block.segment is self._probation:
+                self._place(block, self._probation)  # It is about to be read.
+        for block in planned:
+            block.planned_at = self._loaded
+            self._place(self._add(block), self._ahead)
+        self._trim()
         return planned
 
+    @_locked
     def claim(self, flight: Flight, file: FileKey, run: range, account: Account) -> None:
         """Gives `flight` the start of `run`, up to a block that is ready or being fetched."""
-        with self.lock:
-            for index in run:
-                block = self._fresh(file, index)
-                if block is None or block.state is ERROR:
-                    block = self._add(Block((file, index), account))
-                elif block.state is not CREATED:
+        for index in run:
+            block = self._fresh(file, index)
+            if block is None or block.state is ERROR:
+                block = self._add(Block((file, index), account))
+            elif block.state is not CREATED:
+                return
+            self._board(flight, block)
+
+    @_locked
+    def claim_planned(self, flight: Flight, planned: Sequence[Block]) -> None:
+        """Gives `flight` the first run of the blocks that no reader has claimed meanwhile."""
+        for block in planned:
+            if block.state is CREATED and self.blocks.get(block.key) is block:
+                if flight.blocks and block.index != flight.blocks[-1].index + 1:
                     return
                 self._board(flight, block)
 
-    def claim_planned(self, flight: Flight, planned: Sequence[Block]) -> None:
-        """Gives `flight` the first run of the blocks that no reader has claimed meanwhile."""
-        with self.lock:
-            for block in planned:
-                if block.state is CREATED and self.blocks.get(block.key) is block:
-                    if flight.blocks and block.index != flight.blocks[-1].index + 1:
-                        return
-                    self._board(flight, block)
-
     def land(self, flight: Flight, buffers: Sequence[memoryview] | None) -> None:
         """Ends a flight with its data, or with None after a failure. A second call does nothing."""
-        now = self.clock()
-        with self.lock:
-            for position, block in enumerate(flight.blocks):
-                if block.flight is not flight:
-                    continue
-                if buffers is None:
-                    block.state = ERROR
-                else:
-                    block.data, block.fetched_at, block.state = buffers[position], now, FINISHED
-                    self._loaded += len(block.data)
-                block.flight = None
-                if self.blocks.get(block.key) is block:
-                    unread = block.state is FINISHED and block.segment is self._ahead
-                    self._place(block, self._ahead if unread else self._probation)
-            flight.blocks = []
-            self._trim()
+        self._land(flight, buffers, self.clock())
         flight.landed.set()
+
+    @_locked
+    def _land(self, flight: Flight, buffers: Sequence[memoryview] | None, now: float) -> None:
+        for position, block in enumerate(flight.blocks):
+            if block.flight is not flight:
+                continue
+            if buffers is None:
+                block.state = ERROR
+            else:
+                block.data, block.fetched_at, block.state = buffers[position], now, FINISHED
+                self._loaded += len(block.data)
+            block.flight = None
+            if self.blocks.get(block.key) is block:
+                unread = block.state is FINISHED and block.segment is self._ahead
+                self._place(block, self._ahead if unread else self._probation)
+        flight.blocks = []
+        self._trim()
 
     def abandon(self, planned: Iterable[Block]) -> None:
         """Gives up blocks that will not be read. Safe in a finalizer: it never waits."""

@@ -39,14 +39,17 @@ class _Turns:
         thread = threading.get_ident()
         try:
             with self._lock:
-                while len(self._threads) >= self._most and thread not in self._threads:
-                    self._freed.wait(1.0)
+                self._wait_for_turn(thread)
                 self._threads.add(thread)
             return transfer(view)
         finally:
             self._threads.discard(thread)
             with self._lock:
                 self._freed.notify()
+
+    def _wait_for_turn(self, thread: int) -> None:
+        while len(self._threads) >= self._most and thread not in self._threads:
+            self._freed.wait(1.0)
 
 
 class _PatientSocket:
