@@ -74,6 +74,7 @@ def test_everything_works_and_no_plugin_call_runs_on_the_loop(watched):
             await aio.open(url)
 
     threads = set()
+    gc.collect()  # Or the clean-up of earlier tests' backends could be traced on this thread.
     with tq.trace(lambda event: threads.add(threading.current_thread())):
         asyncio.run(main())
     assert threads
