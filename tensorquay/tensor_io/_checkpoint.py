@@ -1,9 +1,9 @@
 """An open checkpoint: a mapping of names to lazy handles."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
+from tensorquay.filesystems._closing import ClosedOnExit
 from tensorquay.filesystems._runtime import Options, runtime
 from tensorquay.plugin_api._errors import FailedPreconditionError, InvalidArgumentError
 from tensorquay.plugin_api._location import Location, Url
@@ -19,7 +19,7 @@ from tensorquay.tensor_io._source import Source
 from tensorquay.tensor_io._tree import tensor_refs
 
 
-class Checkpoint(Mapping[str, TensorHandle]):
+class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
     """Has read only the index. Every tensor comes from the version that was opened."""
 
     def __init__(self, source: Source, location: Location, index: CheckpointIndex) -> None:
@@ -89,17 +89,6 @@ class Checkpoint(Mapping[str, TensorHandle]):
 
     def close(self) -> None:
         self._source.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<Checkpoint {str(self._location)!r}, {self.format}, {len(self)} tensors>"
