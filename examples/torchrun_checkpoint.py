@@ -2,9 +2,14 @@
 
 torchrun --nproc-per-node 2 examples/torchrun_checkpoint.py s3://models/run --steps 20
 torchrun --nproc-per-node 3 examples/torchrun_checkpoint.py s3://models/run --steps 40
+
+If any rank gets SIGTERM, all ranks commit the step that they are in, and exit.
 """
 
 import argparse
+import signal
+import sys
+import threading
 
 import torch
 import torch.distributed as dist
@@ -20,7 +25,16 @@ def say(message):
         print(message, flush=True)
 
 
+def on_any_rank(is_true):
+    flag = torch.tensor(int(is_true))  # With NCCL, put it on this rank's GPU.
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return bool(flag)
+
+
 def train(url, last_step, save_every):
+    """Returns whether the training reached its last step."""
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 50), torch.nn.GELU(), torch.nn.Linear(50, 16))
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
@@ -53,10 +67,15 @@ def train(url, last_step, save_every):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        if step < last_step and on_any_rank(terminated.is_set()):
+            run.save(step, state(step))
+            say(f"stopped at step {step}")
+            return False
         if step % save_every == 0 or step == last_step:
             run.save_async(step, state(step))
             say(f"step {step}: loss {loss.item():.4f}")
     run.wait()
+    return True
 
 
 def main():
@@ -67,9 +86,10 @@ def main():
     options = parser.parse_args()
     dist.init_process_group("gloo")
     try:
-        train(options.url, options.steps, options.save_every)
+        finished = train(options.url, options.steps, options.save_every)
     finally:
         dist.destroy_process_group()
+    sys.exit(0 if finished else 128 + signal.SIGTERM)  # A scheduler restarts only a failed job.
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """examples/torchrun_checkpoint.py."""
 
+import itertools
 import os
+import re
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,31 +17,62 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "torchrun_checkpoint.py"
 
 
 def train(url, last_step):
-    runpy.run_path(str(EXAMPLE))["train"](url, last_step, save_every=2)
+    return runpy.run_path(str(EXAMPLE))["train"](url, last_step, save_every=2)
+
+
+def train_until_rank_1_is_terminated(url, at_step):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps = itertools.count(1)
+
+    def after_step(*_):
+        if next(steps) == at_step and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+
+    register_optimizer_step_post_hook(after_step)
+    return train(url, 100)
+
+
+def start_torchrun(loopback, url, last_step):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
+    command += ["--master-port", str(free_port()), EXAMPLE, url]
+    return subprocess.Popen(
+        [*command, "--steps", str(last_step), "--save-every", "2"],
+        env={**os.environ, **loopback, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "200"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def latest_state(url):
+    state = tq.CheckpointManager(url).load()
+    return gathered({**state, "data": state["data"].values})
 
 
 def test_the_example_runs_and_resumes_exactly_or_on_more_ranks(torchrun, s3, loopback):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-    command += ["--master-port", str(free_port()), EXAMPLE, f"{s3.url}/straight"]
-    result = subprocess.run(
-        [*command, "--steps", "6", "--save-every", "2"],
-        env={**os.environ, **loopback},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert "step 6: loss" in result.stdout
+    straight, resumed = f"{s3.url}/straight", f"{s3.url}/resumed"
+    with start_torchrun(loopback, straight, 6) as job:
+        assert "step 6: loss" in job.stdout.read()
+    assert job.returncode == 0
 
-    torchrun(2, train, f"{s3.url}/resumed", 3)
-    torchrun(2, train, f"{s3.url}/resumed", 6)
-    runs = [tq.CheckpointManager(f"{s3.url}/{name}") for name in ("straight", "resumed")]
-    assert [run.steps() for run in runs] == [[4, 6]] * 2
-    straight, resumed = (
-        gathered({**s, "data": s["data"].values}) for s in [r.load() for r in runs]
-    )
-    assert straight == resumed
+    assert torchrun(2, train_until_rank_1_is_terminated, resumed, 3) == [False, False]
+    assert tq.CheckpointManager(resumed).steps() == [2, 3]
+    assert torchrun(2, train, resumed, 6) == [True, True]
+    assert [tq.CheckpointManager(url).steps() for url in (straight, resumed)] == [[4, 6]] * 2
+    assert latest_state(straight) == latest_state(resumed)
 
-    torchrun(3, train, f"{s3.url}/resumed", 7)
-    state = runs[1].load()
+    torchrun(3, train, resumed, 7)
+    state = tq.CheckpointManager(resumed).load()
     assert (len(state["data"].values), state["optimizer"]["state"]["0.bias"]["step"]) == (3, 7)
+
+
+def test_terminating_torchrun_commits_the_step_in_progress(torchrun, s3, loopback):
+    with start_torchrun(loopback, s3.url, 10**9) as job:
+        first_line = job.stdout.readline()
+        job.terminate()
+        output = job.stdout.read()
+    assert first_line.startswith("step 2: loss")
+    assert job.returncode != 0
+    (stopped_at,) = re.findall(r"stopped at step (\d+)", output)
+    assert tq.CheckpointManager(s3.url).load()["step"] == int(stopped_at)
