@@ -9,7 +9,7 @@ if _TYPE_CHECKING:
     from tensorquay.integrations import gfile as gfile
     from tensorquay.integrations import torch as torch
 
-_MODULES = ("fsspec", "gfile", "torch")
+_MODULES = ("fsspec", "gfile", "jax", "lightning", "torch", "transformers")
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -3,9 +3,9 @@
 import importlib
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cache
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -14,6 +14,32 @@ from tensorquay.tensor_io._model.index import Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
 _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+Ranges: TypeAlias = tuple[range, ...]
+"""A box of a tensor, as the positions along each axis."""
+
+
+class Placement(NamedTuple):
+    """What a template's leaf says of the tensor that is to take its place."""
+
+    shape: Shape
+    """That of the whole tensor, to compare with an entry's."""
+    dtype: np.dtype[Any]
+    kind: str
+    device: Hashable = None
+    """A device or a sharding, in the framework's terms. None if the leaf leaves it open."""
+    box: Ranges | None = None
+    """The only part that is wanted, as for a Shard."""
+
+
+class Division(NamedTuple):
+    """A divided tensor's whole shape, and what this rank has of it."""
+
+    shape: Shape
+    local: Any
+    """A tensor of the right kind and dtype."""
+    boxes: list[tuple[Shape, Any]]
+    """Each box that has elements: where it starts, and its values as a tensor."""
 
 
 class Described(NamedTuple):
@@ -44,6 +70,9 @@ class Framework(Protocol):
     def destination(self, tensor: Any) -> Any:
         """What the planner fills to change `tensor` in place. Raises TypeError if nothing can."""
 
+    def placement(self, leaf: Any) -> Placement:
+        """Takes an abstract tensor too. Raises TypeError if no tensor can be made like it."""
+
     def resolve_device(self, device: Any) -> Any:
         """The framework's own object for `device`, or None for the host."""
 
@@ -52,6 +81,12 @@ class Framework(Protocol):
 
     def finish(self, entry: Entry, filled: Any, kind: str, device: Any) -> Any:
         """A filled destination, or a NumPy array, as the user's sort of tensor."""
+
+    def local_boxes(self, entry: Entry, device: Any) -> list[Ranges] | None:
+        """The boxes that this process needs for a tensor on `device`, or None for all of it."""
+
+    def join(self, entry: Entry, filled: Mapping[Ranges, Any], kind: str, device: Any) -> Any:
+        """Like `finish`, from a filled destination for each of `local_boxes`."""
 
 
 @cache
@@ -81,6 +116,13 @@ def job_size() -> int:
         return int(jax.process_count())
     sizes = (os.environ.get(variable, "") for variable in _WORLD_SIZE_VARIABLES)
     return next((int(size) for size in sizes if size.isdecimal()), 1)
+
+
+def template_framework_of(leaf: Any) -> Framework | None:
+    """Like `framework_of`, but `leaf` may also be an abstract tensor."""
+    if isinstance(leaf, getattr(sys.modules.get("jax"), "ShapeDtypeStruct", ())):
+        return framework_for("jax")
+    return framework_of(leaf)
 
 
 def framework_of(leaf: Any) -> Framework | None:

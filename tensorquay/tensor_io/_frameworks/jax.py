@@ -1,18 +1,19 @@
 """JAX arrays: shared with NumPy on the CPU, and staged in pieces from other devices."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.experimental
 import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import Described
+from tensorquay.tensor_io._frameworks import Described, Placement, Ranges
 from tensorquay.tensor_io._model import dtypes
-from tensorquay.tensor_io._model.index import Array, Entry
+from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
 
 TAKES_WHOLE_ARRAYS = True
@@ -21,6 +22,12 @@ _ALIGNMENT = 64  # XLA adopts host memory only at this alignment, and copies it 
 # JAX renamed the first in 0.8 and the second in 0.7. Before 0.5 it has no mesh to leave.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _set_mesh = getattr(jax, "set_mesh", getattr(jax.sharding, "use_mesh", nullcontext))
+
+
+class _Weak(NamedTuple):
+    """The device of a weakly typed array, such as the one that jit makes of a Python number."""
+
+    device: Any
 
 
 def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
@@ -58,7 +65,43 @@ def destination(tensor: Any) -> Any:
     raise TypeError("JAX arrays cannot be changed in place")
 
 
+def placement(leaf: Any) -> Placement:
+    """For a typed PRNG key, this is the placement of its key data."""
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError("the array is traced, so it is on no device")
+    # An array that is on a device only by default must stay free to join arrays on others.
+    sharding = leaf.sharding if getattr(leaf, "committed", True) else None
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        sharding = _on_current_mesh(sharding)
+    if sharding is not None:
+        try:
+            sharding.shard_shape(leaf.shape)
+        except (ValueError, AssertionError, IndexError):
+            raise TypeError(f"its shape {leaf.shape} cannot be divided by {sharding}") from None
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    if not isinstance(leaf.dtype, np.dtype):
+        raise TypeError(f"no stored tensor is {leaf.dtype}")
+    device = _Weak(sharding) if leaf.weak_type else sharding
+    return Placement(tuple(leaf.shape), leaf.dtype, "jax", device)
+
+
+def _on_current_mesh(sharding: Any) -> Any:
+    """`eval_shape` gives shardings whose mesh has the names and sizes of axes, but no devices."""
+    mesh = getattr(jax.sharding, "get_mesh", lambda: None)()
+    if mesh is not None and not mesh.empty and mesh.shape_tuple == sharding.mesh.shape_tuple:
+        return jax.sharding.NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+    if any(sharding.spec):
+        raise TypeError(
+            f"its sharding is over {sharding.mesh}, which has no devices; load inside "
+            "`with jax.set_mesh(mesh)`, or give it a sharding over a real mesh"
+        )
+    return None
+
+
 def resolve_device(device: Any) -> Any:
+    if isinstance(device, _Weak):
+        return device
     if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
         return device
     platform, _, number = str(device).partition(":")
@@ -79,11 +122,71 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
+    if isinstance(device, _Weak):
+        return _weakened(finish(entry, filled, kind, device.device))
+    with _placing(entry, device):
+        return jax.device_put(filled, device, may_alias=True).block_until_ready()
+
+
+def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
+    sharding = device.device if isinstance(device, _Weak) else device
+    if not isinstance(sharding, jax.sharding.Sharding) or sharding.is_fully_addressable:
+        return None
+    with _placing(entry, sharding):
+        indices = sharding.addressable_devices_indices_map(entry.shape).values()
+    # Devices that divide the same rows would each fetch those rows, if their boxes stayed apart.
+    return _merged({_ranges(index, entry.shape) for index in indices}, len(entry.shape))
+
+
+def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -> Any:
+    if isinstance(device, _Weak):
+        return _weakened(join(entry, filled, kind, device.device))
+
+    def values_at(index: tuple[slice, ...]) -> Array:
+        wanted = _ranges(index, entry.shape)
+        for box, values in filled.items():
+            axes = list(zip(wanted, box, strict=True))
+            if all(held.start <= it.start and it.stop <= held.stop for it, held in axes):
+                cuts = (slice(it.start - held.start, it.stop - held.start) for it, held in axes)
+                return view_of(values, cuts)
+        raise AssertionError(index)
+
+    # Only recent JAX has this argument, and only it lets a process hold no part of an array.
+    dtype = {} if filled else {"dtype": entry.dtype}
+    with _placing(entry, device):  # `device_put` would compare values with the other processes.
+        array = jax.make_array_from_callback(entry.shape, device, values_at, **dtype)
+    return array.block_until_ready()
+
+
+def _ranges(index: tuple[slice, ...], shape: Shape) -> Ranges:
+    return tuple(range(size)[cut] for size, cut in zip(shape, index, strict=True))
+
+
+def _merged(boxes: Iterable[Ranges], axes: int) -> list[Ranges]:
+    """Joins the boxes that lie side by side."""
+    for axis in reversed(range(axes)):
+        lines: dict[Ranges, list[range]] = {}
+        for box in sorted(boxes, key=lambda box: box[axis].start):
+            line = lines.setdefault(box[:axis] + box[axis + 1 :], [])
+            joins = line and line[-1].stop == box[axis].start
+            line.append(range(line.pop().start, box[axis].stop) if joins else box[axis])
+        boxes = [(*rest[:axis], it, *rest[axis:]) for rest, line in lines.items() for it in line]
+    return list(boxes)
+
+
+def _weakened(array: Any) -> Any:
+    """Uses the private constructor, since every public way computes, on all hosts at once."""
+    parts = [shard.data for shard in array.addressable_shards]
+    return type(array)(array.aval.update(weak_type=True), array.sharding, parts, array.committed)
+
+
+@contextmanager
+def _placing(entry: Entry, device: Any) -> Iterator[None]:
     try:
         with _enable_x64(True):  # Otherwise JAX would narrow 64-bit values without a word.
-            return jax.device_put(filled, device, may_alias=True).block_until_ready()
-    except (ValueError, AssertionError) as cause:
+            yield
+    except (ValueError, AssertionError, IndexError) as cause:
         raise InvalidArgumentError(
             f"JAX cannot put tensor {entry.name!r} of shape {entry.shape} on {device}; "
-            "choose the tensors that fit it with names="
+            "choose the tensors that fit it with names=, or give each its own with like="
         ) from cause

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorquay.tensor_io._frameworks import Described
+from tensorquay.tensor_io._frameworks import Described, Placement
 from tensorquay.tensor_io._model.index import Array, Entry
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
@@ -29,6 +29,10 @@ def destination(tensor: Array) -> Array:
     return np.asarray(tensor)
 
 
+def placement(leaf: Array) -> Placement:
+    return Placement(leaf.shape, describe("", leaf).tensor.dtype, "numpy")
+
+
 def resolve_device(device: Any) -> None:
     return None
 
@@ -39,3 +43,7 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: None) -> Array:
 
 def finish(entry: Entry, filled: Array, kind: str, device: None) -> Array:
     return filled
+
+
+def local_boxes(entry: Entry, device: None) -> None:
+    return None

@@ -1,6 +1,7 @@
 """torch tensors: shared with NumPy on the CPU, and moved in pieces to and from other devices."""
 
 import threading
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch.utils import dlpack
 
 from tensorquay._fork import after_fork
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import Described, Footprint
+from tensorquay.tensor_io._frameworks import Described, Footprint, Placement, Ranges, dtensor
 from tensorquay.tensor_io._frameworks import numpy as arrays
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, Packing
@@ -80,6 +81,19 @@ def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
         return _as_array(tensor[(*box, ...)].cpu().resolve_conj().resolve_neg())
 
 
+def _kind_of(tensor: Any) -> str:
+    if not isinstance(tensor, torch.nn.Parameter):
+        return "torch"
+    return "torch.parameter" if tensor.requires_grad else "torch.frozen_parameter"
+
+
+def _as_kind(tensor: Any, kind: str) -> Any:
+    if kind == "torch":
+        return tensor
+    can_learn = tensor.is_floating_point() or tensor.is_complex()
+    return torch.nn.Parameter(tensor, requires_grad=can_learn and kind == "torch.parameter")
+
+
 def describe(name: str, tensor: Any) -> Described:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise TypeError(f"the tensor subclass {type(tensor).__name__} cannot be stored")
@@ -87,10 +101,7 @@ def describe(name: str, tensor: Any) -> Described:
         raise TypeError("only dense tensors with data can be stored, not sparse, nested or meta")
     if tensor.dtype not in _TO_NUMPY or (tensor.dtype == _FLOAT4_PAIR and not tensor.dim()):
         raise TypeError(f"{tensor.dtype} cannot be stored")
-    kind = "torch"
-    if isinstance(tensor, torch.nn.Parameter):
-        kind = "torch.parameter" if tensor.requires_grad else "torch.frozen_parameter"
-    tensor, shape = tensor.detach(), tuple(tensor.shape)
+    kind, tensor, shape = _kind_of(tensor), tensor.detach(), tuple(tensor.shape)
     lazy = tensor.is_conj(), tensor.is_neg()
     _wait_for(tensor.device)
     address = tensor.data_ptr()  # 0 for every empty tensor, and for all on XLA and lazy devices.
@@ -133,9 +144,27 @@ def destination(tensor: Any) -> Any:
     return _DeviceDestination(tensor.detach())
 
 
+def placement(leaf: Any) -> Placement:
+    is_plain = type(leaf) in (torch.Tensor, torch.nn.Parameter)
+    if not is_plain and not dtensor.is_dtensor(leaf):
+        raise TypeError(f"the tensor subclass {type(leaf).__name__} cannot be made")
+    if leaf.layout != torch.strided or leaf.is_nested:
+        raise TypeError("only dense tensors can be made, not sparse or nested ones")
+    if leaf.dtype not in _TO_NUMPY:
+        raise TypeError(f"no stored tensor is {leaf.dtype}")
+    shape, device = tuple(leaf.shape), None if leaf.is_meta else leaf.device
+    if not is_plain:
+        mesh, placements = leaf.device_mesh, tuple(leaf.placements)
+        dtensor.held_rows(shape, mesh, placements)  # This refuses unknown placements.
+        device = dtensor.Distribution(mesh, placements, device or mesh.device_type)
+    return Placement(shape, _TO_NUMPY[leaf.dtype], _kind_of(leaf), device)
+
+
 def resolve_device(device: Any) -> Any:
     if device is None:
         return None
+    if isinstance(device, dtensor.Distribution):
+        return device._replace(device=resolve_device(device.device))
     try:
         resolved = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as cause:
@@ -149,6 +178,8 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Any:
         raise UnimplementedError(
             f"torch has no dtype for tensor {entry.name!r} ({dtype}); use framework='numpy'"
         )
+    if isinstance(device, dtensor.Distribution):
+        device = device.device
     if device is None:
         return np.empty(entry.shape, dtype)
     with _using(device):
@@ -160,7 +191,29 @@ def finish(entry: Entry, filled: Any, kind: str, device: Any) -> Any:
     packing = entry.packing
     if packing and packing.name == "F4" and _FLOAT4_PAIR and packing.shape[-1] % 2 == 0:
         tensor = tensor.view(_FLOAT4_PAIR)
-    if kind == "torch":
-        return tensor
-    can_learn = tensor.is_floating_point() or tensor.is_complex()
-    return torch.nn.Parameter(tensor, requires_grad=can_learn and kind == "torch.parameter")
+    return _as_kind(tensor, kind)
+
+
+def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
+    if not isinstance(device, dtensor.Distribution):
+        return None
+    axes = dtensor.held_rows(entry.shape, device.mesh, device.placements)
+    return [] if axes is None else list(dtensor.places(axes))
+
+
+def join(entry: Entry, filled: Mapping[Ranges, Any], kind: str, device: Any) -> Any:
+    mesh, placements, where = device
+    axes = dtensor.held_rows(entry.shape, mesh, placements)
+    parts = {box: finish(entry, values, "torch", where) for box, values in filled.items()}
+    if len(parts) == 1:
+        (local,) = parts.values()
+    else:
+        shape = (0,) if axes is None else dtensor.local_shape(axes)
+        local = torch.empty(shape, dtype=_to_torch(entry.dtype), device=where or "cpu")
+        for box, part in parts.items():
+            local[dtensor.places(axes or [])[box]] = part
+    whole = torch.empty(entry.shape, device="meta")
+    tensor = torch.distributed.tensor.DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
+    )
+    return _as_kind(tensor, kind)

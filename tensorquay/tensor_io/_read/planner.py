@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ from tensorquay.tensor_io._read.sharing import share_overlaps
 from tensorquay.tensor_io._read.spans import WIDEST_GAP, Span, SpanCrcs, fetch_spans, merge_spans
 
 _SMALLEST_REQUEST = 1 << 20
+_WANTED_BYTES_PER_GAP_BYTE = 16
 
 
 class Destination(Protocol):
@@ -119,6 +120,11 @@ class ReadPlan:
                 self._add_decoded(entry, piece, None, 0)
             elif piece.checksum is not None and _piece_key(piece) not in self._crc_pieces:
                 self._add_plain(entry, piece, 0, piece.nbytes, None, may_overlap=True)
+
+    def skip_other_ranks_rows(self, box_sizes: Sequence[int]) -> None:
+        """Reads through only smaller gaps when this rank's boxes are small."""
+        mean = sum(box_sizes) // max(len(box_sizes), 1)
+        self.widest_gap = min(self.widest_gap, mean // _WANTED_BYTES_PER_GAP_BYTE)
 
     def run(self, progress: Progress | None = None, *, bulk: bool = False) -> None:
         """With `bulk`, even a small read leaves the cache as it is."""

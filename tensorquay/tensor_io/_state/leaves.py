@@ -2,16 +2,20 @@
 
 import math
 import operator
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorquay.plugin_api._errors import FailedPreconditionError
-from tensorquay.tensor_io._frameworks import framework_of
+from tensorquay.tensor_io._frameworks import (
+    Division,
+    Placement,
+    dtensor,
+    framework_of,
+    template_framework_of,
+)
 from tensorquay.tensor_io._model.index import Shape
 from tensorquay.tensor_io._read.handle import TensorHandle
-from tensorquay.tensor_io._state.dtensor import local_boxes
 
 _MOST_ELEMENTS = 1 << 59
 
@@ -66,35 +70,42 @@ class PerRank:
         return f"<PerRank with the values of {len(self._values)} rank(s)>"
 
 
-class Division(NamedTuple):
-    """A divided tensor's whole shape, and what this rank has of it."""
-
-    shape: Shape
-    local: Any
-    boxes: list[tuple[Shape, Any]]
-    """Each box that has elements: where it starts, and `local` or a view of it."""
-
-
 def is_tensor(leaf: Any) -> bool:
     """Whether `leaf` is a framework's tensor, or the handle of one in an open checkpoint."""
     return framework_of(leaf) is not None or isinstance(leaf, TensorHandle)
 
 
 def is_divided(leaf: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return type(leaf) is Shard or (module is not None and type(leaf) is module.DTensor)
+    return type(leaf) is Shard or dtensor.is_dtensor(leaf)
+
+
+def placement_of(leaf: Any) -> Placement | None:
+    """Takes any leaf of a template, and gives None for one that stands for no tensor.
+
+    Raises TypeError, with the reason, if no tensor can be made like it.
+    """
+    if type(leaf) is not Shard:
+        return framework.placement(leaf) if (framework := template_framework_of(leaf)) else None
+    if (piece := placement_of(leaf.piece)) is None:
+        raise TypeError(f"a Shard's piece must be a tensor, not {type(leaf.piece).__name__}")
+    shape, start = _checked_place(leaf)
+    box = tuple(range(at, at + size) for at, size in zip(start, piece.shape, strict=True))
+    return piece._replace(shape=shape, box=box)
 
 
 def division_of(leaf: Any) -> Division:
     """Takes a Shard or a DTensor. Raises TypeError, with the reason, if it is not a valid one."""
     if type(leaf) is not Shard:
-        local = leaf.detach().to_local()
-        if hasattr(local, "wait"):  # It is the result of a collective that may still be running.
-            local = local.wait()
-        return Division(tuple(leaf.shape), local, local_boxes(leaf, local))
+        return dtensor.division(leaf)
     piece = leaf.piece
     if not is_tensor(piece):
         raise TypeError(f"a Shard's piece must be a tensor, not {type(piece).__name__}")
+    shape, start = _checked_place(leaf)
+    return Division(shape, piece, [] if 0 in piece.shape else [(start, piece)])
+
+
+def _checked_place(leaf: Shard) -> tuple[Shape, Shape]:
+    """A Shard's global shape and its offset."""
     try:
         shape = tuple(map(operator.index, leaf.global_shape))
         start = tuple(map(operator.index, leaf.offset))
@@ -102,7 +113,7 @@ def division_of(leaf: Any) -> Division:
         raise TypeError(
             "a Shard's global_shape and offset must each have an integer for every axis"
         ) from None
-    sizes = tuple(piece.shape)
+    sizes = tuple(leaf.piece.shape)
     is_empty = 0 in sizes  # An empty box may be anywhere: uneven splits put it past the end.
     axes = zip(start, sizes, shape, strict=False)
     if not len(sizes) == len(start) == len(shape) or any(
@@ -111,4 +122,4 @@ def division_of(leaf: Any) -> Division:
         raise TypeError(f"a piece of shape {sizes} at {start} does not fit in the shape {shape}")
     if math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
         raise TypeError(f"the shape {shape} is too large for any tensor")
-    return Division(shape, piece, [] if is_empty else [(start, piece)])
+    return shape, start
