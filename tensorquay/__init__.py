@@ -66,6 +66,7 @@ from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._run.manager import CheckpointManager
 from tensorquay.tensor_io._state.leaves import PerRank, Shard
+from tensorquay.tensor_io._state.registered import register_type
 from tensorquay.tensor_io._tools.sync import sync
 from tensorquay.tensor_io._write.writer import CheckpointWriter
 
@@ -128,6 +129,7 @@ __all__ = [
     "open_writable",
     "register_filesystem",
     "register_fsspec",
+    "register_type",
     "save",
     "save_async",
     "schemes",

@@ -20,8 +20,8 @@ from tensorquay.tensor_io._formats.folder.writer import WrittenShard, piece_chun
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.annotations import annotations_for
 from tensorquay.tensor_io._model.outgoing import batches
+from tensorquay.tensor_io._model.refusals import Refusals, refusal
 from tensorquay.tensor_io._model.tree import Path
-from tensorquay.tensor_io._model.tree_codec import refusal
 from tensorquay.tensor_io._ranks.planning import WholeTensors
 from tensorquay.tensor_io._state.clashes import check_leaf_names
 from tensorquay.tensor_io._state.leaves import Shard
@@ -149,5 +149,6 @@ def _tree(reports: Mapping[int, _Report], metadata: Any) -> Any:
     positions = {key: at for at, key in enumerate(order)}
     paths = sorted(leaves, key=lambda path: positions.get(flat_key(path), len(positions)))
     tree = nested({path: tree_codec.decode(leaves[path]) for path in paths})
-    check_leaf_names(tree)
+    check_leaf_names(tree, refusals := Refusals())
+    refusals.raise_if_any()
     return tree

@@ -17,6 +17,8 @@ from tensorquay.tensor_io._model.limits import INDEX_BYTES, TENSOR_COUNT
 from tensorquay.tensor_io._model.tree import tensor_refs
 
 FORMAT_VERSION = "1"
+"""What a checkpoint is written as, unless its tree has nodes that only the newest version has."""
+_NEWEST_VERSION = "2"
 VERSION_KEY = "tensorquay.version"
 _TREE_KEY = "tensorquay.tree"
 _ALIASES_KEY = "tensorquay.aliases"
@@ -32,13 +34,14 @@ def compact_json(value: Any) -> str:
 
 
 def annotations_for(tree: Any, aliases: Mapping[str, str]) -> dict[str, str]:
-    annotations = {}
+    annotations, encoder = {}, tree_codec.Encoder()
     if tree != FlatTree():
-        annotations[_TREE_KEY] = compact_json(tree_codec.encode(tree))
+        annotations[_TREE_KEY] = compact_json(encoder.encode(tree))
+        encoder.refusals.raise_if_any()
         INDEX_BYTES.check(len(annotations[_TREE_KEY]))  # Before any tensor is written.
     if aliases:
         annotations[_ALIASES_KEY] = compact_json(aliases)
-    return {VERSION_KEY: FORMAT_VERSION, **annotations} if annotations else {}
+    return {VERSION_KEY: str(encoder.version), **annotations} if annotations else {}
 
 
 def is_ours(metadata: Mapping[str, Any]) -> bool:
@@ -48,10 +51,11 @@ def is_ours(metadata: Mapping[str, Any]) -> bool:
 def check_version(metadata: Mapping[str, Any], url: object) -> None:
     """Call this before any other check, since a newer version may store its checksums otherwise."""
     version = metadata.get(VERSION_KEY)
-    if isinstance(version, str) and version.isdecimal() and version not in ("0", FORMAT_VERSION):
+    known = "0", FORMAT_VERSION, _NEWEST_VERSION
+    if isinstance(version, str) and version.isdecimal() and version not in known:
         raise UnimplementedError(
             f"it has format version {version:.20}, and this release reads up to version "
-            f"{FORMAT_VERSION}; upgrade tensorquay",
+            f"{_NEWEST_VERSION}; upgrade tensorquay",
             url=str(url),
             payload={"version": version},
         )

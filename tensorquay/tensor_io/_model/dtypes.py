@@ -73,6 +73,12 @@ PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 BY_NAME = DtypeTable({name: name for name in (*_SAFETENSORS_NAMES.values(), "complex128")})
 """By NumPy's names, which torch and JAX share."""
+_NARROW = (
+    *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
+)
+NARROW = DtypeTable({name: name for name in _NARROW})
+"""No stored tensor has one of these, but a configuration may name it."""
 BYTE = np.dtype(np.uint8)
 
 

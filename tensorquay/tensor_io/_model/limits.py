@@ -24,6 +24,8 @@ INDEX_BYTES = Limit("size of the header or index in bytes", 100_000_000)
 TENSOR_COUNT = Limit("number of tensors", 500_000)
 TREE_DEPTH = Limit("tree depth", 100)
 TENSOR_RANK = Limit("tensor rank", 64)
+EQUAL_HASHES = Limit("number of keys with one hash", 64)
+NUMBER_BITS = Limit("size in bits of a number in a range or a Fraction", 65_536)
 
 
 def element_count(shape: Sequence[object], name: str, url: object) -> int:

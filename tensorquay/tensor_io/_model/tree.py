@@ -1,7 +1,7 @@
-"""Walks state trees: dicts, lists and tuples, with anything else as a leaf."""
+"""Walks stored trees: dicts, lists, tuples and Instances, with anything else as a leaf."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +26,36 @@ class RankValues:
     values: tuple[Any, ...]
 
 
+class OwnRankValue(RankValues):
+    """Holds the value of the loading rank alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A leaf of a type that JSON lacks, such as a path. `data` is a tree without tensors."""
+
+    type_name: str
+    data: Any
+
+    def __hash__(self) -> int:
+        return hash(key_text(self))
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """An object of a named class. `contents` is a tree, which has the object's own path.
+
+    `details` is a tree without tensors, such as a deque's maxlen.
+    """
+
+    type_name: str
+    contents: Any
+    details: Any = None
+
+    def __hash__(self) -> int:
+        return hash(key_text(self))
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Placeholder:
     """Stands where a file had an object that could only be made by running code."""
@@ -34,8 +64,21 @@ class Placeholder:
 
 
 def key_text(key: Any) -> str:
-    """Python refuses to write an integer of thousands of digits in decimal."""
-    return hex(key) if type(key) is int and key.bit_length() > _MOST_DECIMAL_BITS else str(key)
+    """How a stored key reads in a name."""
+    kind = type(key)
+    if kind is str:
+        return str(key)
+    if kind is int:  # Python refuses to write an integer of thousands of digits in decimal.
+        return hex(key) if key.bit_length() > _MOST_DECIMAL_BITS else str(key)
+    if kind is Value:
+        return key_text(key.data)
+    if kind is Instance:  # An enum's member reads as its name.
+        return key.details if type(key.details) is str else key_text(key.contents)
+    if kind in CONTAINERS:
+        items = key.values() if kind in MAPPINGS else key
+        texts = [repr(item) if type(item) is str else key_text(item) for item in items]
+        return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
+    return repr(key) if kind is bytes else str(key)
 
 
 def leaf_name(path: Path) -> str:
@@ -53,6 +96,10 @@ def map_tree(
     Items whose type is in `skip` are kept without a visit, which makes long lists of them cheap.
     """
     kind = type(node)
+    if kind is Instance:
+        if type(node.contents) in skip:
+            return node
+        return Instance(node.type_name, map_tree(node.contents, visit, path, skip), node.details)
     if kind not in CONTAINERS:
         return visit(path, node)
     TREE_DEPTH.check(len(path) + 1)
@@ -74,6 +121,20 @@ def map_tree(
     if hasattr(node, MODULE_VERSIONS):
         setattr(copy, MODULE_VERSIONS, getattr(node, MODULE_VERSIONS))
     return copy
+
+
+def unwrapped(node: Any) -> Any:
+    """A stored node without the classes around it."""
+    while type(node) is Instance:
+        node = node.contents
+    return node
+
+
+def children_of(node: Any) -> Mapping[Any, Any] | None:
+    """The children of a stored container or Instance by key, or None for a leaf."""
+    if type(node := unwrapped(node)) not in CONTAINERS:
+        return None
+    return node if type(node) in MAPPINGS else dict(enumerate(node))
 
 
 def tensor_refs(tree: Any) -> list[TensorRef]:

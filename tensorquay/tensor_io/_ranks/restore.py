@@ -9,11 +9,18 @@ from tensorquay.plugin_api._errors import AbortedError
 from tensorquay.tensor_io._formats import registry
 from tensorquay.tensor_io._formats.folder.index import is_our_shard_name
 from tensorquay.tensor_io._model import tree_codec
-from tensorquay.tensor_io._model.index import CheckpointIndex, TensorRef
-from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, RankValues, leaf_name, map_tree
+from tensorquay.tensor_io._model.index import CheckpointIndex
+from tensorquay.tensor_io._model.tree import (
+    BUILTIN_VALUES,
+    OwnRankValue,
+    Path,
+    RankValues,
+    leaf_name,
+    map_tree,
+)
 from tensorquay.tensor_io._ranks.coordinator import Operation
 from tensorquay.tensor_io._read.planner import ReadPlan
-from tensorquay.tensor_io._state.leaves import PerRank
+from tensorquay.tensor_io._state.building import Builder
 
 _WANTED_BYTES_PER_GAP_BYTE = 16
 
@@ -47,19 +54,9 @@ def index_digest(index: CheckpointIndex) -> bytes:
             running.update(piece.digests)
             files.add(piece.file)
 
-    def add_value(path: Path, leaf: Any) -> None:
-        if type(leaf) is RankValues:
-            map_tree(leaf.values, add_value, path)
-        elif tree_codec.is_plain_value(leaf):
-            running.update(repr((leaf_name(path), tree_codec.exact_text(leaf))).encode())
-
-    map_tree(index.tree, add_value)
+    running.update(ascii(tree_codec.Encoder().encode(index.tree)).encode())
     running.update(" ".join(sorted(filter(is_our_shard_name, (f.name for f in files)))).encode())
     return running.digest()
-
-
-class _ThisRanksValue(RankValues):
-    """Holds the value of this rank alone."""
 
 
 class RankView:
@@ -78,24 +75,18 @@ class RankView:
         if type(leaf) is RankValues:
             if len(leaf.values) == self._world_size:
                 self.has_own_values = True
-                return _ThisRanksValue((leaf.values[self.rank],))
+                return OwnRankValue((leaf.values[self.rank],))
             self.from_other_world_size.add(leaf_name(path))
         return leaf
 
 
-def with_tensors(tree: Any, tensors: Mapping[str, Any]) -> Any:
+def with_tensors(
+    tree: Any, tensors: Mapping[str, Any], framework: str | None = None, url: object = None
+) -> Any:
     """The state that the tree of a `RankView` stands for."""
-
-    def fill(path: object, leaf: Any) -> Any:
-        if type(leaf) is TensorRef:
-            return tensors[leaf.name]
-        if not isinstance(leaf, RankValues):
-            return leaf
-        values = [map_tree(value, fill, skip=BUILTIN_VALUES) for value in leaf.values]
-        is_own = type(leaf) is _ThisRanksValue
-        return PerRank(values[0]) if is_own else PerRank._of_all_ranks(values)
-
-    return map_tree(tree, fill, skip=BUILTIN_VALUES)
+    state = (builder := Builder(tensors, framework=framework, url=url)).build(tree)
+    builder.warn()
+    return state
 
 
 def skip_other_ranks_rows(plan: ReadPlan, box_sizes: Sequence[int]) -> None:

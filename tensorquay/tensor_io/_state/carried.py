@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tensorquay.plugin_api import _warnings as warnings
@@ -14,16 +16,20 @@ from tensorquay.tensor_io._model.index import FlatTree, TensorRef
 from tensorquay.tensor_io._model.names import is_utf8
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
-    CONTAINERS,
     MAPPINGS,
+    MODULE_VERSIONS,
+    Instance,
     Path,
     Placeholder,
+    Value,
     leaf_name,
     map_tree,
 )
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
+from tensorquay.tensor_io._state.storing import stored_form
 
 _MOST_NAMED = 8
+_LEFT_OUT = object()
 
 
 class Carried:
@@ -63,36 +69,46 @@ class Carried:
         """The tree without what cannot be stored in one process's checkpoint."""
         dropped: list[str] = []
 
-        def is_kept(item: Any, path: Path) -> bool:
-            if type(item) in (*CONTAINERS, TensorRef) or tree_codec.is_plain_value(item):
-                return True
-            kind = item.type_name if type(item) is Placeholder else type(item).__name__
-            dropped.append(f"{leaf_name(path) if path else 'the outermost object'} ({kind})")
-            return False
-
         def clean(node: Any, path: Path) -> Any:
-            if type(node) in (list, tuple):
+            kind = type(node)
+            if kind in (TensorRef, Value) or tree_codec.is_plain_value(node):
+                return node
+            if kind is Instance:
+                contents = clean(node.contents, path)
+                return contents if contents is _LEFT_OUT else replace(node, contents=contents)
+            if kind in (list, tuple):
                 if BUILTIN_VALUES.issuperset(map(type, node)):
                     return node
-                items = [(item, (*path, at)) for at, item in enumerate(node)]
-                return type(node)([clean(*item) if is_kept(*item) else None for item in items])
-            if type(node) not in MAPPINGS:
-                return node
+                items = (clean(item, (*path, at)) for at, item in enumerate(node))
+                return kind([None if item is _LEFT_OUT else item for item in items])
+            if kind in MAPPINGS:
+                return clean_mapping(node, path)
+            with suppress(InvalidArgumentError):  # A pickle's sets and the like are live ones.
+                return stored_form(node)
+            name = node.type_name if kind is Placeholder else kind.__name__
+            dropped.append(f"{leaf_name(path) if path else 'the outermost object'} ({name})")
+            return _LEFT_OUT
+
+        def clean_mapping(node: Any, path: Path) -> Any:
             copy = type(node)()
             for key, item in node.items():
-                if not tree_codec.is_key(key):
+                try:
+                    stored = stored_form(key)
+                except InvalidArgumentError:
                     dropped.append(f"{leaf_name((*path, key))} (a {type(key).__name__} key)")
-                elif is_kept(item, (*path, key)):
-                    copy[key] = clean(item, (*path, key))
-            if hasattr(node, "_metadata") and is_kept(node._metadata, (*path, "_metadata")):
-                copy._metadata = clean(node._metadata, (*path, "_metadata"))
+                    continue
+                if (item := clean(item, (*path, key))) is not _LEFT_OUT:
+                    copy[stored] = item
+            if hasattr(node, MODULE_VERSIONS):
+                versions = clean(getattr(node, MODULE_VERSIONS), (*path, MODULE_VERSIONS))
+                if versions is not _LEFT_OUT:
+                    setattr(copy, MODULE_VERSIONS, versions)
             return copy
 
-        tree = self._source._index.tree
-        cleaned = clean(tree, ()) if is_kept(tree, ()) else {}
+        cleaned = clean(self._source._index.tree, ())
         in_subtree = [name for name in dropped if name.startswith(self._prefix)]
         self.note_loss("these values cannot be stored, and are left out", in_subtree)
-        return cleaned
+        return {} if cleaned is _LEFT_OUT else cleaned
 
     def whole_tree(self) -> Any:
         """A tree that has every tensor under its own name: the stored one, or else a flat dict."""

@@ -4,26 +4,41 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tensorquay.tensor_io._model.tree import CONTAINERS, Path, key_text, leaf_name, map_tree
-from tensorquay.tensor_io._model.tree_codec import refusal
+from tensorquay.tensor_io._model.refusals import Refusals
+from tensorquay.tensor_io._model.tree import (
+    CONTAINERS,
+    Instance,
+    Path,
+    key_text,
+    leaf_name,
+    map_tree,
+    unwrapped,
+)
+
+_INNER_NODES = CONTAINERS | {Instance}
 
 
-def claim_name(paths: dict[str, Path], path: Path, name: str) -> None:
-    if paths.setdefault(name, path) is not path:
-        raise refusal(path, f"{list(paths[name])} and {list(path)} have this one name")
-
-
-def check_leaf_names(node: Any, path: Path = ()) -> None:
+def check_leaf_names(node: Any, refusals: Refusals, path: Path = ()) -> None:
     """Names only the leaves that could clash, since a state may have millions of plain values."""
-    if type(node) not in CONTAINERS:
+    if type(node := unwrapped(node)) not in CONTAINERS:
         return
     is_mapping = isinstance(node, dict)
     if is_mapping and (suspects := _under_ambiguous_keys(node)):
         paths: dict[str, Path] = {}
-        map_tree(suspects, lambda at, leaf: claim_name(paths, at, leaf_name(at)), path)
-    if not CONTAINERS.isdisjoint(map(type, node.values() if is_mapping else node)):
+
+        def claim_name(at: Path, leaf: Any) -> None:
+            if (first := paths.setdefault(leaf_name(at), at)) is not at:
+                refusals.add(at, f"{_shown(first)} and {_shown(at)} have this one name")
+
+        map_tree(suspects, claim_name, path)
+        node = {key: item for key, item in node.items() if key not in suspects}
+    if not _INNER_NODES.isdisjoint(map(type, node.values() if is_mapping else node)):
         for key, item in node.items() if is_mapping else enumerate(node):
-            check_leaf_names(item, (*path, key))
+            check_leaf_names(item, refusals, (*path, key))
+
+
+def _shown(path: Path) -> str:
+    return f"[{', '.join(repr(key) if type(key) is str else key_text(key) for key in path)}]"
 
 
 def _under_ambiguous_keys(node: Mapping[Any, Any]) -> dict[Any, Any]:

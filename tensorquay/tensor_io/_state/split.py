@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.folder.writer import OutgoingPiece
+from tensorquay.tensor_io._formats.record import Format
 from tensorquay.tensor_io._formats.safetensors.writer import check_storable, dtype_name
 from tensorquay.tensor_io._frameworks import Described, framework_of
 from tensorquay.tensor_io._model import tree_codec
@@ -15,12 +18,13 @@ from tensorquay.tensor_io._model.index import FlatTree, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import TENSOR_COUNT, TENSOR_RANK
 from tensorquay.tensor_io._model.names import is_utf8
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
+from tensorquay.tensor_io._model.refusals import refusal
 from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, RankValues, leaf_name, map_tree
-from tensorquay.tensor_io._model.tree_codec import refusal
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
 from tensorquay.tensor_io._state.carried import Carried
-from tensorquay.tensor_io._state.clashes import check_leaf_names, claim_name
+from tensorquay.tensor_io._state.clashes import check_leaf_names
 from tensorquay.tensor_io._state.leaves import PerRank, division_of, is_divided, is_tensor
+from tensorquay.tensor_io._state.storing import TreeMaker
 
 
 class StateWalker(ABC):
@@ -65,16 +69,23 @@ class LocalTensor(NamedTuple):
     is_per_rank: bool
 
 
-class SplitState(StateWalker):
+class SplitState(TreeMaker):
     """One rank's state, taken apart to be saved. `saves_alone` allows the tree to be a FlatTree.
 
-    Leaves that are no tensors stay in the tree, and are checked when it is encoded.
+    One error lists all that cannot be stored, with the tensors that `format` cannot hold.
     """
 
     def __init__(
-        self, state: Any, rank: int = 0, path: Path = (), *, saves_alone: bool = False
+        self,
+        state: Any,
+        rank: int = 0,
+        path: Path = (),
+        *,
+        saves_alone: bool = False,
+        format: Format | None = None,
     ) -> None:
-        super().__init__(rank)
+        super().__init__()
+        self._rank = rank
         self.tensors: dict[str, OutgoingTensor] = {}
         """The values that this rank has. Tied tensors are here under their first name only."""
         self.aliases: dict[str, str] = {}
@@ -91,9 +102,14 @@ class SplitState(StateWalker):
         self.tree: Any = self._split_flat(state) if saves_alone else None
         if self.tree is None:
             self.tree = self.walk(state, path)
-            check_leaf_names(self.tree, path)
-            if saves_alone and not self.aliases and not self.has_pieces:
-                self.tree = _flat_if_possible(self.tree)
+            check_leaf_names(self.tree, self.refusals, path)
+        if format is not None:
+            self._check_format(format)
+        if self.refusals:  # Add the texts that are refused only when they are encoded.
+            tree_codec.Encoder(self.refusals).encode(self.tree, path)
+            raise self.refusals.error()
+        if saves_alone and not self.aliases and not self.has_pieces:
+            self.tree = _flat_if_possible(self.tree)
 
     def describe_tensors(self) -> tuple[list[LocalTensor], list[OutgoingPiece]]:
         """Also gives a piece for each of their boxes, in order. Tied ones share their values."""
@@ -135,8 +151,33 @@ class SplitState(StateWalker):
         self.tensors = tensors
         return FlatTree(*kinds)
 
-    def _on_value(self, path: Path, leaf: Any) -> Any:
-        return self._split_checkpoint(path, leaf) if type(leaf) is Checkpoint else leaf
+    def _check_format(self, format: Format) -> None:
+        tensors = list(self.tensors.values())
+        with suppress(InvalidArgumentError):  # Nearly always all of them fit.
+            format.check_tensors(tensors)
+            if all(map(format.holds_dtype, tensors)):
+                return
+        for tensor in tensors:
+            path = self._paths.get(tensor.name, (tensor.name,))
+            try:
+                format.check_tensors([tensor])
+            except InvalidArgumentError as error:
+                self.refusals.add(
+                    path, error.args[0].removeprefix(f"cannot save {tensor.name!r}: ")
+                )
+                continue
+            if not format.holds_dtype(tensor):
+                problem = f"{format.name} cannot hold the dtype {tensor.dtype}"
+                self.refusals.add(path, f"{problem}; cast it, or save in another format")
+
+    def _on_other(self, path: Path, leaf: Any) -> Any:
+        if is_tensor(leaf) or is_divided(leaf):
+            return self._on_tensor(path, leaf_name(path), leaf)
+        if type(leaf) is PerRank:
+            return self._on_per_rank(path, leaf_name(path), leaf, (*path, self._rank))
+        if type(leaf) is Checkpoint:
+            return self._split_checkpoint(path, leaf)
+        return super()._on_other(path, leaf)
 
     def _split_checkpoint(self, path: Path, checkpoint: Checkpoint) -> Any:
         """An open checkpoint stands for the state that it holds."""
@@ -145,17 +186,23 @@ class SplitState(StateWalker):
             if type(leaf) is not TensorRef:
                 return leaf
             ref = self._on_tensor(path, leaf_name(path), checkpoint[leaf.name])
-            return replace(ref, kind=leaf.kind)
+            return ref and replace(ref, kind=leaf.kind)
 
         carried = Carried(checkpoint)
         tree = map_tree(carried.whole_tree(), split, path, BUILTIN_VALUES)
         carried.warn()
         return tree
 
-    def _on_tensor(self, path: Path, name: str, leaf: Any) -> TensorRef:
-        claim_name(self._paths, path, name)
+    def _on_tensor(self, path: Path, name: str, leaf: Any) -> TensorRef | None:
+        self._paths[name] = path
         describe = self._describe_divided if is_divided(leaf) else describe_tensor
-        tensor, kind, memory = describe(path, name, leaf)
+        try:
+            tensor, kind, memory = describe(path, name, leaf)
+        except InvalidArgumentError as error:
+            if "values" not in error.payload:
+                raise
+            self.refusals.add_error(path, error)
+            return None
         if memory is not None and self._in_per_rank:  # It is not tied to a tensor that ranks share.
             memory = memory, PerRank
         if memory is None or (first := self._first_names.setdefault(memory, name)) == name:
@@ -167,28 +214,27 @@ class SplitState(StateWalker):
         return TensorRef(name, kind)
 
     def _on_per_rank(self, path: Path, name: str, leaf: PerRank, value_path: Path) -> RankValues:
-        claim_name(self._paths, path, name)
-        self._note_pieces(path, leaf)
-        if leaf.values is not None:
-            raise refusal(
+        self.has_pieces = True
+        if self._in_per_rank:
+            self.refusals.add(path, "a PerRank cannot hold a PerRank")
+        elif leaf.values is not None:
+            self.refusals.add(
                 path,
                 "it has the values of an earlier run's ranks, and none of this rank's; "
                 "put PerRank(one of its .values) in its place",
             )
-        self._in_per_rank = True
-        check_leaf_names(value := self.walk(leaf.value, value_path), value_path)
-        self.per_rank_trees[name] = tree_codec.encode(value, value_path)
-        self._in_per_rank = False
+        else:
+            self._in_per_rank = True
+            check_leaf_names(value := self.walk(leaf.value, value_path), self.refusals, value_path)
+            self.per_rank_trees[name] = tree_codec.Encoder(self.refusals).encode(value, value_path)
+            self._in_per_rank = False
         return RankValues(())
-
-    def _note_pieces(self, path: Path, leaf: Any) -> None:
-        if self._in_per_rank:
-            raise refusal(path, f"a PerRank cannot hold a {type(leaf).__name__}")
-        self.has_pieces = True
 
     def _describe_divided(self, path: Path, name: str, leaf: Any) -> Described:
         """Records the pieces of a Shard or a DTensor, and describes its local tensor."""
-        self._note_pieces(path, leaf)
+        if self._in_per_rank:
+            raise refusal(path, f"a PerRank cannot hold a {type(leaf).__name__}")
+        self.has_pieces = True
         try:
             shape, local, views = division_of(leaf)
         except TypeError as problem:

@@ -15,8 +15,8 @@ from tensorquay.tensor_io._model.index import FlatTree, TensorRef
 from tensorquay.tensor_io._model.limits import TENSOR_COUNT
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._model.refusals import refusal
 from tensorquay.tensor_io._model.spool import TensorSpool
-from tensorquay.tensor_io._model.tree_codec import refusal
 from tensorquay.tensor_io._state.leaves import is_tensor
 from tensorquay.tensor_io._state.split import describe_tensor
 from tensorquay.tensor_io._write.background import wait_for_saves_to

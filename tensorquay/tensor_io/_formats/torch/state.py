@@ -29,7 +29,7 @@ from tensorquay.tensor_io._formats.torch.tensors import (
 )
 from tensorquay.tensor_io._formats.zip import MOST_DEFLATE_RATIO
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Piece, TensorRef
-from tensorquay.tensor_io._model.limits import TENSOR_COUNT, TREE_DEPTH, Limit
+from tensorquay.tensor_io._model.limits import EQUAL_HASHES, TENSOR_COUNT, TREE_DEPTH, Limit
 from tensorquay.tensor_io._model.tree import Placeholder, leaf_name
 
 _MAPPINGS: dict[str, type] = {
@@ -44,7 +44,6 @@ _SCALARS = (type(None), bool, int, float)
 _BYTES_PER_NODE = 32
 _BYTES_PER_CONTAINER = 96
 _INVALID = (Error, ValueError, TypeError, OverflowError)
-_EQUAL_HASHES = Limit("number of keys with one hash", 64)
 
 
 def _type_name(node: Any) -> str:
@@ -224,7 +223,7 @@ class StateBuilder:
         keys = [self._convert(node, path, depth + 1, False) for node in nodes]
         # Numbers can be chosen to collide, which makes filling a dict quadratic.
         hashes = Counter(hash(key) for key in keys if hashed and type(key) is not str)
-        _EQUAL_HASHES.check(max(hashes.values(), default=0), self._location)
+        EQUAL_HASHES.check(max(hashes.values(), default=0), self._location)
         return keys
 
     def _mapping(self, node: Call, path: str | None, depth: int, in_tree: bool) -> Any:

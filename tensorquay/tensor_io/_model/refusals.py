@@ -1,0 +1,82 @@
+"""Collects the values of a state that cannot be saved, for one error that lists them all."""
+
+from typing import Any
+
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.tensor_io._model.tree import Path, key_text, leaf_name
+
+_LONGEST_LIST = 1100  # An error's message is cut at 1,400 characters.
+_UNKNOWN_TYPE = "is not a type that can be stored"
+_REMEDY = (
+    "Convert such a value to dicts, lists, arrays, numbers or strings, or describe its class with "
+    "tensorquay.register_type"
+)
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._found: list[tuple[Path, str]] = []
+        self.cause: Exception | None = None
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def add(self, path: Path, reason: str) -> None:
+        self._found.append((path, reason))
+
+    def add_error(self, path: Path, error: InvalidArgumentError) -> None:
+        """Takes an error that `refusal` or `error` made."""
+        self._found += [(path, value["reason"]) for value in error.payload["values"]]
+
+    def reasons(self) -> list[str]:
+        return [reason for _, reason in self._found]
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise self.error()
+
+    def error(self) -> InvalidArgumentError:
+        values = [{"path": _plain(path), "reason": reason} for path, reason in self._found]
+        path, reason = self._found[0]
+        message = f"{_place(path)}: {reason}" if len(values) == 1 else self._listing()
+        if any(reason.endswith(_UNKNOWN_TYPE) for reason in self.reasons()):
+            message += f". {_REMEDY}"
+        payload = {"path": values[0]["path"], "values": values}
+        error = InvalidArgumentError(f"cannot save {message}", payload=payload)
+        error.__cause__ = self.cause
+        return error
+
+    def _listing(self) -> str:
+        """Gives each reason once, and shares the room out so that no reason hides the others."""
+        groups: dict[str, list[Path]] = {}
+        for path, reason in self._found:
+            groups.setdefault(reason, []).append(path)
+        shown: dict[str, list[str]] = {}
+        room = _LONGEST_LIST
+        for turn in range(_LONGEST_LIST // 4):
+            for reason, paths in groups.items():
+                if turn < len(paths) and room > 0 and (turn == 0 or reason in shown):
+                    place = f"{_place(paths[turn]):.150}"
+                    cost = len(place) + 2 + (0 if turn else len(f"{reason:.250}") + 2)
+                    if cost <= room:
+                        shown.setdefault(reason, []).append(place)
+                        room -= cost
+            groups = {reason: groups[reason] for reason in shown}
+        parts = [f"{', '.join(places)}: {reason:.250}" for reason, places in shown.items()]
+        if left_out := len(self) - sum(map(len, shown.values())):
+            parts.append(f"and {left_out:,} more, which the error's payload lists")
+        return f"{len(self):,} values. " + "; ".join(parts)
+
+
+def refusal(path: Path, problem: str) -> InvalidArgumentError:
+    (refusals := Refusals()).add(path, problem)
+    return refusals.error()
+
+
+def _place(path: Path) -> str:
+    return repr(leaf_name(path)) if path else "the state"
+
+
+def _plain(path: Path) -> list[Any]:
+    """Ranks send each other an error's payload as JSON."""
+    return [key if type(key) in (str, int) else key_text(key) for key in path]

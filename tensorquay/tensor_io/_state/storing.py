@@ -1,0 +1,166 @@
+"""Turns live values into a stored tree, and notes each one that cannot be stored."""
+
+import enum
+from collections.abc import Collection
+from typing import Any
+
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.tensor_io._model import tree_codec
+from tensorquay.tensor_io._model.limits import TREE_DEPTH
+from tensorquay.tensor_io._model.parts import Parts, class_name
+from tensorquay.tensor_io._model.refusals import Refusals
+from tensorquay.tensor_io._model.tree import (
+    BUILTIN_VALUES,
+    CONTAINERS,
+    MODULE_VERSIONS,
+    Instance,
+    Path,
+    Value,
+    leaf_name,
+)
+from tensorquay.tensor_io._state.instances import as_value, take_apart
+from tensorquay.tensor_io._state.leaves import is_tensor
+
+
+class TreeMaker:
+    """It refuses tensors, which only a subclass can store. None stands for whatever is refused."""
+
+    def __init__(self, outer: "TreeMaker | None" = None) -> None:
+        self.refusals = Refusals()
+        self.met_tensor = False
+        self._ancestors: dict[int, Path] = {} if outer is None else outer._ancestors
+        self._on_cycles: dict[int, Path] = {}
+        self._tensor_types: set[type] = set()
+        """Those met so far. Knowing them spares every further tensor the search for parts."""
+        self._alive: list[Any] = []
+        """What was made only for the walk. Freed, its id and its memory would be used again."""
+
+    def walk(self, node: Any, path: Path = ()) -> Any:
+        kind = type(node)
+        if kind in BUILTIN_VALUES:
+            return node
+        if kind in CONTAINERS:
+            return self._enter(node, path, None)
+        if kind in self._tensor_types:
+            return self._on_other(path, node)
+        if kind in (Value, Instance) or tree_codec.is_plain_value(node):
+            return node
+        try:
+            value = as_value(node)
+            parts = None if value else take_apart(node)
+        except RecursionError:  # JAX follows a node that is its own child.
+            self.refusals.add(path, "it contains itself")
+            return None
+        except Exception as error:  # The user's to_state and tree_flatten may raise anything.
+            is_ours = type(error) in (TypeError, InvalidArgumentError)
+            self.refusals.add(path, str(error) if is_ours else f"taking it apart raised {error!r}")
+            self.refusals.cause = self.refusals.cause or error
+            return None
+        if value is not None:
+            return self._value(value, path)
+        if parts is None:
+            if is_tensor(node):
+                self._tensor_types.add(kind)
+            return self._on_other(path, node)
+        self._alive.append(parts)
+        return self._enter(node, path, parts)
+
+    def _on_other(self, path: Path, leaf: Any) -> Any:
+        if is_tensor(leaf):
+            self.met_tensor = True
+            self.refusals.add(path, "a tensor cannot be part of a key, a set or an enum's value")
+        else:
+            self.refusals.add(path, f"{class_name(type(leaf))} is not a type that can be stored")
+
+    def _enter(self, node: Any, path: Path, parts: Parts | None) -> Any:
+        if (start := self._ancestors.get(id(node))) is not None:
+            place = repr(leaf_name(start)) if start else "the state"
+            self.refusals.add(path, f"it is {place}, which so contains itself")
+            self._on_cycles |= self._ancestors
+        if id(node) in self._on_cycles:  # Walking every way round would take exponential time.
+            return None
+        self._ancestors[id(node)] = path
+        try:
+            TREE_DEPTH.check(len(self._ancestors))
+            return (
+                self._container(node, path) if parts is None else self._instance(node, parts, path)
+            )
+        finally:
+            del self._ancestors[id(node)]
+
+    def _container(self, node: Any, path: Path) -> Any:
+        kind, walk = type(node), self.walk
+        if kind in (list, tuple):
+            if BUILTIN_VALUES.issuperset(map(type, node)):
+                return kind(node)
+            return kind(
+                [
+                    item if type(item) in BUILTIN_VALUES else walk(item, (*path, at))
+                    for at, item in enumerate(node)
+                ]
+            )
+        keys = node if BUILTIN_VALUES.issuperset(map(type, node)) else self._keys(node, path)
+        copy = kind(
+            {
+                key: item if type(item) in BUILTIN_VALUES else walk(item, (*path, key))
+                for key, item in zip(keys, node.values(), strict=True)
+            }
+        )
+        if hasattr(node, MODULE_VERSIONS):
+            versions = self._unnamed(getattr(node, MODULE_VERSIONS), (*path, MODULE_VERSIONS))
+            setattr(copy, MODULE_VERSIONS, versions)
+        return copy
+
+    def _keys(self, node: Collection[Any], path: Path) -> list[Any]:
+        keys, count = [], len(self.refusals)
+        for key in node:
+            stored, inner = self._try(key, path)
+            if inner.refusals:
+                stored = f"<{type(key).__name__}>"
+                self.refusals.add((*path, stored), f"as a key, {inner.refusals.reasons()[0]}")
+            keys.append(stored)
+        if len(self.refusals) == count:
+            tree_codec.check_hashes(keys)
+            if len(set(keys)) < len(keys):
+                self.refusals.add(path, "two of its keys would be stored as the same")
+        return keys
+
+    def _value(self, value: Value, path: Path) -> Value:
+        data = self._unnamed(value.data, path)
+        if value.type_name in ("set", "frozenset") and data is not None:
+            tree_codec.check_hashes(data)
+            is_sortable = set(map(type, data)) in ({int}, {str})
+            data = tuple(sorted(data, key=None if is_sortable else tree_codec.exact_text))
+        return Value(value.type_name, data)
+
+    def _instance(self, node: Any, parts: Parts, path: Path) -> Instance:
+        details = self._unnamed(parts.details, path)
+        if isinstance(node, enum.Enum) and parts.details is not None:
+            value, inner = self._try(parts.contents, path)
+            return Instance(parts.type_name, details if inner.refusals else value, details)
+        for name, attribute in parts.attributes.items():
+            stored, inner = self._try(attribute, path)
+            if inner.met_tensor:
+                problem = "this attribute has a tensor, but is no field or item of its instance"
+                self.refusals.add((*path, name), problem)
+            elif not inner.refusals:  # Any other is like a static field: a template brings it.
+                details = {**(details or {}), name: stored}
+        return Instance(parts.type_name, self.walk(parts.contents, path), details)
+
+    def _try(self, node: Any, path: Path) -> tuple[Any, "TreeMaker"]:
+        return (inner := TreeMaker(self)).walk(node, path), inner
+
+    def _unnamed(self, node: Any, path: Path) -> Any:
+        """For a part that cannot hold tensors."""
+        stored, inner = self._try(node, path)
+        for reason in inner.refusals.reasons()[:1]:
+            self.refusals.add(path, reason)
+        self.met_tensor |= inner.met_tensor
+        return None if inner.refusals else stored
+
+
+def stored_form(value: Any) -> Any:
+    """Of a key, or any other value without tensors. Raises if it cannot be stored."""
+    stored = (maker := TreeMaker()).walk(value)
+    maker.refusals.raise_if_any()
+    return stored
