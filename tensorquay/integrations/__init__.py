@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from tensorquay.integrations import fsspec as fsspec
     from tensorquay.integrations import gfile as gfile
+    from tensorquay.integrations import jax as jax
     from tensorquay.integrations import torch as torch
 
 _MODULES = ("fsspec", "gfile", "jax", "lightning", "torch", "transformers")

@@ -4,14 +4,13 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from tensorquay import config
 from tensorquay.plugin_api._errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     missing_extra,
 )
 from tensorquay.tensor_io._ranks.coordinator import Coordinator
-from tensorquay.tensor_io._ranks.key_value import KeyValueCoordinator
+from tensorquay.tensor_io._ranks.key_value import KeyValueCoordinator, timeout_seconds
 
 try:
     import torch.distributed as dist
@@ -27,9 +26,7 @@ def coordinator(group: Any = None, *, timeout: float | str | timedelta = "10m") 
     Args:
         timeout: How long a rank waits while no other shows a sign of life.
     """
-    seconds = config.parse_duration(timeout, "timeout")
-    if not seconds:
-        raise InvalidArgumentError("timeout must be longer than 0, or no rank could ever wait")
+    seconds = timeout_seconds(timeout)
     if not dist.is_available() or not dist.is_initialized():
         raise FailedPreconditionError(
             "there is no process group: call torch.distributed.init_process_group first. "

@@ -13,6 +13,7 @@ from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._model.progress import ProgressOption, reporting
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
 from tensorquay.tensor_io._ranks.joint_save import JointSave
+from tensorquay.tensor_io._ranks.planning import check_replicas
 from tensorquay.tensor_io._ranks.uncoordinated import warn_of_lone_per_rank
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
 from tensorquay.tensor_io._state.carried import Carried
@@ -40,15 +41,18 @@ class PreparedSave:
 Prepared: TypeAlias = PreparedSave | JointSave
 
 
-def prepare_save(target: Target, state: Any, coordinator: Coordinator | None = None) -> Prepared:
+def prepare_save(
+    target: Target, state: Any, coordinator: Coordinator | None = None, replicas: str = "equal"
+) -> Prepared:
     """Makes this process's own checks, and waits for no other rank."""
     operation = Operation(coordinator)
     try:
+        check_replicas(replicas)
         split = SplitState(state, operation.rank, saves_alone=coordinator is None)
         if coordinator is None and split.per_rank_trees:
             warn_of_lone_per_rank(target.location)
         if coordinator is not None or split.has_pieces:
-            return JointSave(target, split, operation)
+            return JointSave(target, split, operation, replicas)
     except BaseException as error:
         operation.end(error)
         raise
@@ -85,6 +89,7 @@ def save(
     max_shard_size: int | str = "5GB",
     checksum_chunk: int | str | None = None,
     coordinator: Coordinator | None = None,
+    replicas: str = "equal",
     progress: ProgressOption = None,
     storage_options: Options = None,
 ) -> None:
@@ -103,13 +108,15 @@ def save(
         checksum_chunk: The bytes under each checksum, from 4KiB to 1GiB. A read fetches whole
             chunks, so small ones suit a table whose rows are looked up.
         coordinator: Joins the ranks in one save, which every rank must call.
+        replicas: Where several ranks hold the same tensor or plain value, "equal" refuses copies
+            that differ, and "first" stores that of the lowest rank.
         progress: True for a bar on a terminal, or a function of the bytes done and in all.
     """
     with failing_together(coordinator):
         target = target_for(
             url, state, metadata, format, max_shard_size, storage_options, checksum_chunk
         )
-    prepared = prepare_save(target, state, coordinator)
+    prepared = prepare_save(target, state, coordinator, replicas)
     try:
         with default_queue.in_turn(target, coordinator):
             prepared.write(progress)
@@ -127,6 +134,7 @@ def save_async(
     max_shard_size: int | str = "5GB",
     checksum_chunk: int | str | None = None,
     coordinator: Coordinator | None = None,
+    replicas: str = "equal",
     progress: ProgressOption = None,
     storage_options: Options = None,
 ) -> Future[None]:
@@ -141,7 +149,7 @@ def save_async(
         target = target_for(
             url, state, metadata, format, max_shard_size, storage_options, checksum_chunk
         )
-    prepared = prepare_save(target, state, coordinator)
+    prepared = prepare_save(target, state, coordinator, replicas)
     return start_in_background(
         default_queue, prepared, coordinator, partial(prepared.write, progress)
     )

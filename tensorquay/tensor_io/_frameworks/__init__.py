@@ -73,6 +73,9 @@ class Framework(Protocol):
     def placement(self, leaf: Any) -> Placement:
         """Takes an abstract tensor too. Raises TypeError if no tensor can be made like it."""
 
+    def division(self, tensor: Any) -> Division:
+        """Takes a DTensor, or an array that spans hosts. Raises TypeError for a bad one."""
+
     def resolve_device(self, device: Any) -> Any:
         """The framework's own object for `device`, or None for the host."""
 
@@ -116,6 +119,18 @@ def job_size() -> int:
         return int(jax.process_count())
     sizes = (os.environ.get(variable, "") for variable in _WORLD_SIZE_VARIABLES)
     return next((int(size) for size in sizes if size.isdecimal()), 1)
+
+
+def spans_hosts(leaf: Any) -> bool:
+    """Whether `leaf` is a JAX array that has devices of other processes."""
+    if (jax := sys.modules.get("jax")) is None or not isinstance(leaf, jax.Array):
+        return False
+    return not isinstance(leaf, jax.core.Tracer) and not leaf.sharding.is_fully_addressable
+
+
+def is_dtensor(leaf: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and type(leaf) is module.DTensor
 
 
 def template_framework_of(leaf: Any) -> Framework | None:

@@ -19,11 +19,6 @@ class Distribution(NamedTuple):
     device: Any
 
 
-def is_dtensor(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and type(tensor) is module.DTensor
-
-
 def division(tensor: Any) -> Division:
     """The boxes are views of the local tensor. A strided placement may give more than one."""
     local, shape = tensor.detach().to_local(), tuple(tensor.shape)

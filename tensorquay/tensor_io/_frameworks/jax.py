@@ -11,7 +11,7 @@ import jax.experimental
 import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import Described, Placement, Ranges
+from tensorquay.tensor_io._frameworks import Described, Division, Placement, Ranges
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
@@ -55,10 +55,24 @@ def describe(name: str, tensor: Any) -> Described:
     if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted():
         raise TypeError("the array is traced or deleted, so it has no values")
     if not tensor.is_fully_addressable:
-        raise TypeError("parts of the array are on other hosts; save its pieces as Shards")
+        raise TypeError("it has devices of other hosts, so it cannot be a Shard's piece")
     is_shared = [device.platform for device in tensor.devices()] == ["cpu"]
     source = np.asarray(tensor) if is_shared else partial(_stage, tensor)
-    return Described(OutgoingTensor(name, tensor.dtype, tensor.shape, source), "jax", id(tensor))
+    outgoing = OutgoingTensor(name, tensor.dtype, tensor.shape, source)
+    return Described(outgoing, "jax", id(tensor) if tensor.size else None)
+
+
+def division(tensor: Any) -> Division:
+    """Each box of this host's devices, once, with no communication."""
+    if tensor.is_deleted():
+        raise TypeError("the array is deleted, so it has no values; was it donated?")
+    shape, boxes = tuple(tensor.shape), dict[Shape, Any]()
+    for shard in tensor.addressable_shards:
+        boxes.setdefault(tuple(rows.start for rows in _ranges(shard.index, shape)), shard.data)
+    if not boxes or not tensor.size:
+        with _enable_x64(True):
+            return Division(shape, jax.device_put(np.empty(0, tensor.dtype)), [])
+    return Division(shape, next(iter(boxes.values())), list(boxes.items()))
 
 
 def destination(tensor: Any) -> Any:

@@ -12,13 +12,21 @@ from torch.utils import dlpack
 
 from tensorquay._fork import after_fork
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import Described, Footprint, Placement, Ranges, dtensor
+from tensorquay.tensor_io._frameworks import (
+    Described,
+    Footprint,
+    Placement,
+    Ranges,
+    dtensor,
+    is_dtensor,
+)
 from tensorquay.tensor_io._frameworks import numpy as arrays
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, Packing
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
 TAKES_WHOLE_ARRAYS = False
+division = dtensor.division
 
 _FLOAT4_PAIR = getattr(torch, "float4_e2m1fn_x2", None)
 _TO_NUMPY = dtypes.DtypeTable(
@@ -146,7 +154,7 @@ def destination(tensor: Any) -> Any:
 
 def placement(leaf: Any) -> Placement:
     is_plain = type(leaf) in (torch.Tensor, torch.nn.Parameter)
-    if not is_plain and not dtensor.is_dtensor(leaf):
+    if not is_plain and not is_dtensor(leaf):
         raise TypeError(f"the tensor subclass {type(leaf).__name__} cannot be made")
     if leaf.layout != torch.strided or leaf.is_nested:
         raise TypeError("only dense tensors can be made, not sparse or nested ones")

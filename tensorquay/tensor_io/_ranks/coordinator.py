@@ -1,5 +1,6 @@
 """What ranks need in order to save or load together."""
 
+import itertools
 import threading
 import time
 from collections.abc import Iterator
@@ -53,21 +54,23 @@ class Coordinator(Protocol):
 
 
 class SingleProcess:
-    """The coordinator of a process that was given none."""
+    """The coordinator of a process that is alone."""
 
     rank, world_size = 0, 1
 
     def __init__(self) -> None:
-        self._values: dict[str, bytes] = {}
+        self._numbers = itertools.count()
+        self._values: dict[int, dict[str, bytes]] = {}
 
     def begin(self) -> int:
-        return 0
+        self._values[operation := next(self._numbers)] = {}
+        return operation
 
     def set(self, operation: int, key: str, value: bytes) -> None:
-        self._values[key] = value
+        self._values[operation][key] = value
 
     def get(self, operation: int, key: str, rank: int) -> bytes:
-        return self._values[key]
+        return self._values[operation][key]
 
     def barrier(self, operation: int) -> None:
         pass
@@ -79,7 +82,7 @@ class SingleProcess:
         pass
 
     def end(self, operation: int) -> None:
-        self._values.clear()
+        self._values.pop(operation, None)
 
 
 def disagreement(problem: str, ranks: list[int], name: str | None = None) -> InvalidArgumentError:
@@ -94,7 +97,7 @@ class Operation:
         if coordinator is not None and not isinstance(coordinator, Coordinator):
             raise InvalidArgumentError(
                 f"coordinator must be a Coordinator, not {type(coordinator).__name__}; "
-                "tensorquay.integrations.torch.coordinator() makes one"
+                "tensorquay.integrations.torch.coordinator() or .jax.coordinator() makes one"
             )
         self._coordinator = coordinator = SingleProcess() if coordinator is None else coordinator
         self.rank, self.world_size = coordinator.rank, coordinator.world_size

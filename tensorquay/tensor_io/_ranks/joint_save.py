@@ -1,8 +1,8 @@
 """One rank's side of a save that all ranks make together.
 
-Each rank sends rank 0 a description of what it holds, is told what to write, writes it, and
-reports. Rank 0 commits only once it has every report. So the index names either the old shards or
-all the new ones, at whatever point a rank dies.
+Each rank sends rank 0 a description of what it holds, and hashes of what others hold too. It is
+then told what to write, writes it, and reports. Rank 0 commits only once it has every report. So
+the index names either the old shards or all the new ones, at whatever point a rank dies.
 """
 
 import json
@@ -31,7 +31,9 @@ _MOST_HASHING_THREADS = 4
 class JointSave:
     """A save that passed this rank's checks. Only `tensors` still refers to the user's memory."""
 
-    def __init__(self, target: Target, split: SplitState, operation: Operation) -> None:
+    def __init__(
+        self, target: Target, split: SplitState, operation: Operation, replicas: str
+    ) -> None:
         if not target.is_folder:
             raise InvalidArgumentError(
                 "several ranks, Shards, DTensors and PerRank values are saved to a folder, not as "
@@ -44,6 +46,7 @@ class JointSave:
         described, self._pieces = split.describe_tensors()
         self._description = {
             "url": str(target.location).rstrip("/"),
+            "replicas": replicas,
             "metadata": target.metadata,
             "tree": compact_json(tree_codec.encode(split.tree)),
             "per_rank_trees": split.per_rank_trees,
@@ -76,7 +79,10 @@ class JointSave:
         self._send("description", self._description)
         operation.barrier()
         plan = self._plan() if operation.rank == 0 else None
-        report = self._write_shards(self._receive(f"task/{operation.rank}", 0), progress)
+        task = self._receive(f"task/{operation.rank}", 0)
+        if "compared" in task:
+            task = self._compare_copies(task["compared"], plan)
+        report = self._write_shards(task, progress)
         operation.keep_alive()
         if plan is None:  # Reported shards may get committed, so only rank 0 may delete them.
             self._writer = None
@@ -94,25 +100,40 @@ class JointSave:
         plan = Plan(
             descriptions, self._tree, self.target.max_shard_size, self.target.checksum_chunk
         )
+        if any(plan.compared):
+            for rank in ranks:
+                self._send(f"task/{rank}", {"compared": plan.compared[rank]})
+        else:
+            self._assign_shards(plan, "task")
+        return plan
+
+    def _compare_copies(self, numbers: Sequence[int], plan: Plan | None) -> Any:
+        """Gives this rank's next task, since who may write a piece depends on the comparison."""
+        operation = self._operation
+        self._send("digests", self._digests(numbers))
+        operation.barrier()
+        if plan is not None:
+            plan.compare_copies([self._receive("digests", r) for r in range(operation.world_size)])
+            self._assign_shards(plan, "next_task")
+        return self._receive(f"next_task/{operation.rank}", 0)
+
+    def _assign_shards(self, plan: Plan, key: str) -> None:
         self._writer = writer = self.target.folder_writer(plan.has_pieces)
         writer.begin()
-        for rank in ranks:
+        for rank, shards in enumerate(plan.shards()):
             task = {
-                "shards": writer.name_shards(plan.shards[rank], rank),
-                "compared": plan.compared[rank],
+                "shards": writer.name_shards(shards, rank),
                 "chunk_size": plan.chunk_size,
                 "has_pieces": plan.has_pieces,
             }
-            self._send(f"task/{rank}", task)
-        return plan
+            self._send(f"{key}/{rank}", task)
 
     def _write_shards(self, task: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
         self._writer = writer = self._writer or self.target.folder_writer(task["has_pieces"])
         shards = {file: [self._pieces[n] for n in ns] for file, ns in task["shards"].items()}
         progress.expect(sum(piece.nbytes for piece in chain(*shards.values())))
-        digests = self._digests(task["compared"])
         writer.write(shards, task["chunk_size"], progress.advance)
-        return {"shards": writer.written, "digests": digests}
+        return {"shards": writer.written}
 
     def _digests(self, numbers: Sequence[int]) -> list[str]:
         """Hashes the pieces that other ranks have too, so that rank 0 can compare the copies."""
@@ -134,7 +155,6 @@ class JointSave:
     def _commit(self, plan: Plan) -> None:
         assert self._writer is not None
         reports = [self._receive("report", rank) for rank in range(self._operation.world_size)]
-        plan.check_copies([report["digests"] for report in reports])
         self._operation.keep_alive()
         self._writer.adopt(shard for report in reports[1:] for shard in report["shards"])
         self._writer.commit({**self.annotations, **plan.annotations}, plan.types)

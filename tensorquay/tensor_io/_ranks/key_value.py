@@ -13,10 +13,18 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Protocol
 
+from tensorquay import config
 from tensorquay.filesystems._core.cancellation import check_cancelled
-from tensorquay.plugin_api._errors import AbortedError, Code, DeadlineExceededError, Error
+from tensorquay.plugin_api._errors import (
+    AbortedError,
+    Code,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+)
 from tensorquay.plugin_api._redaction import redact
 
 _ABSENT = b"?"
@@ -34,9 +42,18 @@ class KeyValueClient(Protocol):
     def add(self, key: str, amount: int, /) -> int: ...
 
     def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes:
-        """Gives the value afterwards, or `expected` if there is none. b"" expects no value."""
+        """Gives the value afterwards, or `expected` if there is none. b"" expects no value.
+
+        It is used only to read, with `desired` equal to `expected`, and to set a key that has none.
+        """
 
     def delete_key(self, key: str, /) -> bool: ...
+
+
+def timeout_seconds(timeout: float | str | timedelta) -> float:
+    if not (seconds := config.parse_duration(timeout, "timeout")):
+        raise InvalidArgumentError("timeout must be longer than 0, or no rank could ever wait")
+    return seconds
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.folder.writer import check_index_size, piece_chunk_size
 from tensorquay.tensor_io._model import dtypes, tree_codec
 from tensorquay.tensor_io._model.annotations import annotations_for
@@ -26,6 +27,7 @@ from tensorquay.tensor_io._model.tree import (
 from tensorquay.tensor_io._ranks.coordinator import disagreement
 
 PER_RANK_HINT = "A value that is meant to differ between ranks goes in tq.PerRank(...)"
+_FIRST_HINT = 'To store the copy of the lowest rank, pass replicas="first"'
 
 Holders: TypeAlias = list[tuple[int, int]]
 """The ranks that have a box, each with the box's position in that rank's list of pieces."""
@@ -49,6 +51,11 @@ class _Piece(NamedTuple):
 class _Assigned(NamedTuple):
     number: int
     nbytes: int
+
+
+def check_replicas(replicas: object) -> None:
+    if not isinstance(replicas, str) or replicas not in ("equal", "first"):
+        raise InvalidArgumentError(f'replicas must be "equal" or "first", not {replicas!r:.100}')
 
 
 class WholeTensors:
@@ -118,6 +125,7 @@ class Plan:
             self.has_pieces |= description["has_pieces"]
             per_rank_trees.append(description["per_rank_trees"])
 
+        self._takes_first, self._max_shard_size = first["replicas"] == "first", max_shard_size
         self.types = whole.checked_types()
         aliases, pieces = {}, []
         for name, tensor in whole.tensors.items():
@@ -137,11 +145,7 @@ class Plan:
             chunks=count_chunks(sizes, self.chunk_size),
         )
 
-        self.shards = [
-            [[piece.number for piece in shard] for shard in batches(sorted(own), max_shard_size)]
-            for own in _spread(pieces, len(per_rank_trees))
-        ]
-        """For each rank, the numbers of the pieces in each shard that it writes."""
+        self._pieces = pieces
         self._copied = [piece for piece in pieces if len(piece.holders) > 1]
         self.compared: list[list[int]] = [[] for _ in per_rank_trees]
         """For each rank, the numbers of the pieces that other ranks have too."""
@@ -149,20 +153,33 @@ class Plan:
             for rank, number in piece.holders:
                 self.compared[rank].append(number)
 
-    def check_copies(self, digests: Sequence[Sequence[str]]) -> None:
-        """Refuses copies that differ. `digests` has a digest for each number in `compared`."""
+    def compare_copies(self, digests: Sequence[Sequence[str]]) -> None:
+        """Leaves a piece to the ranks whose copy equals the lowest rank's, or refuses the others.
+
+        `digests` has a digest for each number in `compared`.
+        """
         remaining = [iter(of_rank) for of_rank in digests]
         for piece in self._copied:
-            (first, expected), *others = [(r, next(remaining[r])) for r, _ in piece.holders]
-            for rank, digest in others:
-                if digest != expected:
-                    raise disagreement(
-                        f"ranks {first} and {rank} hold different values for the same elements of "
-                        f"{piece.name!r}, and only one copy is stored. {PER_RANK_HINT}, and a "
-                        "rank's part of a larger tensor in tq.Shard(...)",
-                        [first, rank],
-                        piece.name,
-                    )
+            found = {holder: next(remaining[holder[0]]) for holder in piece.holders}
+            first = piece.holders[0]
+            others = [rank for (rank, _), digest in found.items() if digest != found[first]]
+            if others and not self._takes_first:
+                raise disagreement(
+                    f"ranks {first[0]} and {others[0]} hold different values for the same elements "
+                    f"of {piece.name!r}, and only one copy is stored. {_FIRST_HINT}, which suits "
+                    f"BatchNorm's statistics. {PER_RANK_HINT}, and a rank's part of a larger "
+                    "tensor in tq.Shard(...)",
+                    [first[0], others[0]],
+                    piece.name,
+                )
+            piece.holders[:] = [it for it, digest in found.items() if digest == found[first]]
+
+    def shards(self) -> list[list[list[int]]]:
+        """For each rank, the numbers of the pieces in each shard that it writes."""
+        return [
+            [[it.number for it in shard] for shard in batches(sorted(own), self._max_shard_size)]
+            for own in _spread(self._pieces, len(self.compared))
+        ]
 
 
 def _bits(dtype: str) -> int:
@@ -193,7 +210,8 @@ def _with_rank_values(tree: Any, per_rank_trees: Sequence[Mapping[str, Any]]) ->
 
 def check_agreement(first: Mapping[str, Any], other: Mapping[str, Any], rank: int) -> None:
     """Compares the description of `rank` with that of rank 0."""
-    for option in ("url", "metadata"):
+    takes_first = first["replicas"] == "first"
+    for option in ("url", "replicas") if takes_first else ("url", "replicas", "metadata"):
         if first[option] != other[option]:
             raise disagreement(
                 f"the {option} is {first[option]!r:.200} on rank 0 "
@@ -202,17 +220,35 @@ def check_agreement(first: Mapping[str, Any], other: Mapping[str, Any], rank: in
             )
     if first["tree"] == other["tree"]:
         return
-    ours, theirs = (dict(_nodes(json.loads(each["tree"]), ())) for each in (first, other))
+    unmatched = _written(first) ^ _written(other)
+    if not takes_first:
+        _compare_trees(first["tree"], other["tree"], rank, "" if unmatched else f". {_FIRST_HINT}")
+    if unmatched:  # Rank 0's tree is stored, so it must name what the other ranks write.
+        what, name = min(unmatched)
+        ranks = [0, rank] if (what, name) in _written(first) else [rank, 0]
+        problem = f"{name!r} is {what} on rank {ranks[0]} but not on rank {ranks[1]}"
+        raise disagreement(f"{problem}. {PER_RANK_HINT}", [0, rank], name)
+
+
+def _compare_trees(first: str, other: str, rank: int, hint: str) -> None:
+    ours, theirs = (dict(_nodes(json.loads(tree), ())) for tree in (first, other))
     for path in {**ours, **theirs}:  # The order of a dict's keys may differ.
         left, right = ours.get(path, "missing"), theirs.get(path, "missing")
         if left != right:
             name = leaf_name(path) if path else None
             raise disagreement(
                 f"{'the state' if name is None else repr(name)} is {left:.100} on rank 0 "
-                f"but {right:.100} on rank {rank}. {PER_RANK_HINT}",
+                f"but {right:.100} on rank {rank}. {PER_RANK_HINT}{hint}",
                 [0, rank],
                 name,
             )
+
+
+def _written(description: Mapping[str, Any]) -> set[tuple[str, str]]:
+    """The leaves of which a rank may have to write a part, each as its sort and its name."""
+    tensors = description["tensors"]
+    shared = {("a tensor", name) for name, *_, is_per_rank in tensors if not is_per_rank}
+    return shared | {("a PerRank", name) for name in description["per_rank_trees"]}
 
 
 def _nodes(node: Any, path: Path) -> Iterator[tuple[Path, str]]:
@@ -224,8 +260,14 @@ def _nodes(node: Any, path: Path) -> Iterator[tuple[Path, str]]:
                 yield from _nodes(item, (*path, at))
         case ["dict" | "ordered_dict" | "counter" as tag, items, *metadata]:
             yield path, f"a {tag}"
-            for key, item in [*items, *(([MODULE_VERSIONS], item) for item in metadata)]:
-                yield from _nodes(item, (*path, tuple(key) if type(key) is list else key))
+            for key, item in items:
+                yield from _nodes(item, (*path, tree_codec.decode(key)))
+            for item in metadata:
+                yield from _nodes(item, (*path, (MODULE_VERSIONS,)))
+        case ["instance", name, contents, *details]:
+            inside = _nodes(contents, path)
+            yield path, f"a {name} of {' and '.join([next(inside)[1], *map(repr, details)])}"
+            yield from inside
         case ["tensor", _, kind]:
             yield path, f"a {kind} tensor"
         case ["per_rank", _]:

@@ -1,4 +1,4 @@
-"""The leaves of a state that differ from rank to rank: Shard, DTensor and PerRank."""
+"""The leaves of a state that differ from rank to rank: divided tensors, and PerRank."""
 
 import math
 import operator
@@ -10,10 +10,11 @@ from tensorquay.plugin_api._errors import FailedPreconditionError
 from tensorquay.tensor_io._frameworks import (
     Division,
     Placement,
-    dtensor,
     framework_of,
+    is_dtensor,
     template_framework_of,
 )
+from tensorquay.tensor_io._frameworks import spans_hosts as spans_hosts
 from tensorquay.tensor_io._model.index import Shape
 from tensorquay.tensor_io._read.handle import TensorHandle
 
@@ -76,7 +77,7 @@ def is_tensor(leaf: Any) -> bool:
 
 
 def is_divided(leaf: Any) -> bool:
-    return type(leaf) is Shard or dtensor.is_dtensor(leaf)
+    return type(leaf) is Shard or is_dtensor(leaf) or spans_hosts(leaf)
 
 
 def placement_of(leaf: Any) -> Placement | None:
@@ -94,9 +95,9 @@ def placement_of(leaf: Any) -> Placement | None:
 
 
 def division_of(leaf: Any) -> Division:
-    """Takes a Shard or a DTensor. Raises TypeError, with the reason, if it is not a valid one."""
-    if type(leaf) is not Shard:
-        return dtensor.division(leaf)
+    """Takes a leaf that `is_divided`. Raises TypeError, with the reason, if it is not valid."""
+    if (framework := framework_of(leaf)) is not None:
+        return framework.division(leaf)
     piece = leaf.piece
     if not is_tensor(piece):
         raise TypeError(f"a Shard's piece must be a tensor, not {type(piece).__name__}")

@@ -1,5 +1,7 @@
 """What does not make one checkpoint is refused, and the old one stays as it was."""
 
+from argparse import Namespace
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,9 @@ DISAGREEMENTS = {
     "missing key": (last_differs({"a": 1}, {}), "'x/a' is 1 on rank 0 but missing", [0, 2]),
     "extra tensor": (last_differs([], [ONES]), "missing on rank 0 but a numpy tensor", [0, 2]),
     "type of key": (last_differs({1: 1}, {"1": 1}), "but missing on rank 2", [0, 2]),
+    "key of tuples": (last_differs({(1, (2,)): 1}, {(1, (2,)): 2}), "is 1 on rank 0", [0, 2]),
+    "field": (last_differs(Namespace(a=1), Namespace(a=2)), "'x/a' is 1 on rank 0 but 2", [0, 2]),
+    "class": (last_differs(Namespace(a=1), {"a": 1}), "Namespace of a dict on rank 0", [0, 2]),
     "container": (last_differs([1], (1,)), "a list on rank 0 but a tuple", [0, 2]),
     "PerRank on some": (last_differs(tq.PerRank(1), 1), "a PerRank on rank 0 but 1", [0, 2]),
 }
