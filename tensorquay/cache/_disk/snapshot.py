@@ -25,7 +25,14 @@ _CONTENTS = "contents.json"
 _CLOCK_TICK = 0.011
 
 _kept: dict[str, int] = {}
-"""The descriptor that holds each snapshot which this process has been given."""
+"""The descriptor that holds each snapshot which this process has been given, by path or series."""
+
+
+def release(series: str) -> bool:
+    """Lets the snapshot that this process holds for a series be evicted. False if there is none."""
+    if (hold := _kept.pop(series, None)) is not None:
+        os.close(hold)
+    return hold is not None
 
 
 class Snapshot:
@@ -65,15 +72,17 @@ class Snapshot:
             if not any(file.is_begun or file.is_finished for file in self.names):
                 self._folder.snapshots.remove(self.name)
 
-    def keep(self, lease: float) -> str:
-        """Holds it for the life of this process, and leases it for so many seconds from now."""
+    def keep(self, lease: float, series: str | None) -> str:
+        """Holds it until this process ends, or keeps another of the same series.
+
+        It is also leased for so many seconds from now.
+        """
         assert self._hold is not None
         self._folder.snapshots.touch(self.name, lease)
         os.set_inheritable(self._hold, True)  # A launcher may `exec` the server.
         hold, self._hold = self._hold, None
-        if (earlier := _kept.pop(self.path, None)) is not None:  # Its folder may have been deleted.
-            os.close(earlier)
-        if _kept.setdefault(self.path, hold) != hold:
+        release(key := series or self.path)  # An earlier hold's folder may have been deleted.
+        if _kept.setdefault(key, hold) != hold:
             os.close(hold)
         return self.path
 

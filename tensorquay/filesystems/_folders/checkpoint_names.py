@@ -11,6 +11,8 @@ BUNDLE_INDEX = re.compile(r".+\.index", re.DOTALL)
 BUNDLE_DATA = re.compile(r"(.+)\.data-\d+-of-\d+", re.DOTALL)
 # No two saves share such a name, so a file that has it at both ends holds the same bytes.
 OUR_SHARD = re.compile(r"model-[0-9a-f]{16}(-[0-9]{5,})+\.safetensors")
+# A run has such a folder for each step. The suffix is for a copy of a step that is being replaced.
+STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old)?")
 
 MANIFEST = "tensorquay.manifest.json"
 # Each of these may name any file in or below its folder. They are listed in the order of writing.

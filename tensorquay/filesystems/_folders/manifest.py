@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from tensorquay._text import decode_text
+from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.temporary import is_temporary_name
 from tensorquay.filesystems._folders.checkpoint_names import MANIFEST
 from tensorquay.filesystems._folders.transfer import Endpoint, open_sized
 from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api._handles import Call
 from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.plugin_api._tables import FileStat
 
@@ -59,6 +61,8 @@ class Manifest:
     """The Hub's commit."""
     place: str | None = None
     """`place_of` the folder that it was written in. In a copy elsewhere, no stamp fits."""
+    step: Mapping[str, Any] | None = None
+    """Set if the folder is a step of a run, which this manifest commits. It holds the metrics."""
 
     @property
     def is_unfinished(self) -> bool:
@@ -118,12 +122,17 @@ def check_room(names: Iterable[str], folder: Location) -> None:
 
 
 def unfinished(folder: Location, found: Manifest) -> errors.FailedPreconditionError:
-    return errors.FailedPreconditionError(
+    problem = (
         f"a sync into this folder is unfinished, as its {NAME} says, so it may hold parts of two "
-        "versions. Wait for the sync, or run it again if it has stopped",
-        url=str(folder),
-        payload={"manifest": "unfinished", "attempt": found.attempt},
+        "versions. Wait for the sync, or run it again if it has stopped"
     )
+    if found.step is not None:
+        problem = (
+            f"this step is unfinished, as its {NAME} says: it is being saved, copied or deleted. "
+            "If that has stopped, repeat it, or remove the step with `tensorquay gc`"
+        )
+    payload = {"manifest": "unfinished", "attempt": found.attempt}
+    return errors.FailedPreconditionError(problem, url=str(folder), payload=payload)
 
 
 def stale(file: Location, what: str) -> errors.DataLossError:
@@ -134,21 +143,39 @@ def stale(file: Location, what: str) -> errors.DataLossError:
     )
 
 
+def exists(folder: Endpoint) -> bool:
+    """Whether a folder has a manifest, with one request."""
+    backend, file = folder[0], folder[1].child(NAME)
+    if backend.registration.protocol not in STORES:
+        return backend.supports("path_exists") and backend.path_exists(file.path)
+    # A store's own `path_exists` makes a second request, to rule out a folder.
+    store = backend.fs.store
+    address = store.split(backend.call("translate_name", file.path))
+    with suppress(errors.NotFoundError):
+        return bool(backend.invoke(Call("path_exists", file.path), partial(store.head, address)))
+    return False
+
+
 def read(folder: Endpoint) -> Manifest | None:
     """A folder's manifest, past every cache, or None if it has none."""
+    found = read_with_stat(folder)
+    return found[0] if found else None
+
+
+def read_with_stat(folder: Endpoint) -> tuple[Manifest, FileStat] | None:
     backend, location = folder[0], folder[1].child(NAME)
 
-    def fetch(path: str) -> bytes:
+    def fetch(path: str) -> tuple[bytes, FileStat]:
         with closing(backend.open_reader(path)) as reader:
             _check_limits(0, reader.stat.size, location)
             content = bytearray(reader.stat.size)
             if content:
                 backend.repeat(partial(reader.readv, 0, [memoryview(content)]))
-        return bytes(content)
+            return bytes(content), reader.stat
 
-    def attempt() -> Manifest | None:
-        content = backend.unless_absent(fetch, location.path)
-        return None if content is None else decode(content, location)
+    def attempt() -> tuple[Manifest, FileStat] | None:
+        found = backend.unless_absent(fetch, location.path)
+        return None if found is None else (decode(found[0], location), found[1])
 
     for _ in range(_MOST_REREADS - 1):
         with suppress(errors.AbortedError):  # It was replaced as we read.
@@ -187,6 +214,7 @@ def encode(manifest: Manifest) -> bytes:
         version=_VERSION,
         state="unfinished" if manifest.is_unfinished else "complete",
         attempt=manifest.attempt,
+        step=None if manifest.step is None else dict(manifest.step),
         source=manifest.source,
         revision=manifest.revision,
         place=manifest.place,
@@ -200,10 +228,13 @@ def encode(manifest: Manifest) -> bytes:
 def decode(content: bytes, location: Location) -> Manifest:
     def require(condition: object, problem: str) -> None:
         if not condition:
+            payload: dict[str, object] = {"manifest": "damaged"} if _is_meant(content) else {}
+            if b'"step":' in content.partition(b'"files"')[0]:
+                payload["is_step"] = True
             raise errors.DataLossError(
                 f"the manifest is damaged: {problem}. To mend it, {IF_STALE}",
                 url=str(location),
-                payload={"manifest": "damaged"} if _is_meant(content) else {},
+                payload=payload,
             )
 
     document: Any = None
@@ -235,12 +266,15 @@ def decode(content: bytes, location: Location) -> Manifest:
         entries[name] = entry
     texts = {key: document.get(key) for key in ("attempt", "source", "revision", "place")}
     require(texts["attempt"] and all(map(_is_text, texts.values())), "a field is not a string")
+    step = document.get("step")
+    require(type(step) is dict or step is None, "its step is not an object")
     stated, actual = document.pop("checksum", None), None
     with suppress(RecursionError):
         actual = _checksum(document)
     require(stated is not None and stated == actual, "its checksum is wrong")
     pending = frozenset(pending or ()) if state == "unfinished" else None
-    return Manifest(files=entries, pending=pending, withdrawn=frozenset(withdrawn), **texts)
+    withdrawn = frozenset(withdrawn)
+    return Manifest(files=entries, pending=pending, withdrawn=withdrawn, step=step, **texts)
 
 
 def _is_meant(content: bytes) -> bool:

@@ -15,9 +15,7 @@ from functools import partial
 
 from tensorquay._fork import after_fork
 from tensorquay.cache._latch import Latch
-from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.cancellation import run_cancellable, run_cleanup
-from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.internal import InternalFile
 from tensorquay.filesystems._files.pinned import PinnedFile
@@ -30,7 +28,6 @@ from tensorquay.filesystems._folders.manifest import Entry, Manifest, folders_ab
 from tensorquay.filesystems._folders.transfer import Endpoint, enclosing_folders
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
-from tensorquay.plugin_api._handles import Call
 from tensorquay.plugin_api._location import LOCAL, Location
 
 _MOST_REWRITES = 5
@@ -53,6 +50,7 @@ def keeping_manifests(
     paths: Iterable[Endpoint],
     *,
     with_suffixes: bool = False,
+    are_folders: bool = False,
     deleting: bool = False,
     deferred: bool = False,
 ) -> Iterator[Callable[..., None]]:
@@ -60,6 +58,7 @@ def keeping_manifests(
 
     It looks for a manifest in each folder above them, and reads new files back only if there is
     one. Unless it is `deleting`, it refuses a file whose own folder has an unfinished sync.
+    If the paths `are_folders`, it lists them afterwards to learn of their new files.
 
     If `deferred`, it looks in the background, and the block must call what it is given before its
     first change. The first such call may name further paths in the same folders.
@@ -77,7 +76,9 @@ def keeping_manifests(
             names = _names_below([*paths, *more]) if more and manifests else below
             for folder, found in manifests.items():
                 if not found.is_unfinished:
-                    updates.append(_Update(folder, found, names[folder], with_suffixes))
+                    updates.append(
+                        _Update(folder, found, names[folder], with_suffixes, are_folders)
+                    )
                 elif not deleting and any("/" not in name for name in names[folder]):
                     raise manifest.unfinished(folder[1], found)
             for update in updates:
@@ -142,30 +143,26 @@ class _Search:
 
 def _find(folder: Endpoint) -> Manifest | None:
     try:
-        return manifest.read(folder) if _exists(*inside(folder, manifest.NAME)) else None
+        return manifest.read(folder) if manifest.exists(folder) else None
     except (*errors.TRANSIENT, errors.CancelledError):
         raise
     except errors.Error:  # It is missing or damaged, or the folder is not ours to look into.
         return None
 
 
-def _exists(backend: Backend, file: Location) -> bool:
-    if backend.registration.protocol not in STORES:
-        return backend.supports("path_exists") and backend.path_exists(file.path)
-    # A store's own `path_exists` makes a second request, to rule out a folder.
-    store = backend.fs.store
-    address = store.split(backend.call("translate_name", file.path))
-    return bool(backend.invoke(Call("path_exists", file.path), partial(store.head, address)))
-
-
 class _Update:
     """The change to one manifest. `names` are relative to its folder."""
 
     def __init__(
-        self, folder: Endpoint, before: Manifest, names: Collection[str], with_suffixes: bool
+        self,
+        folder: Endpoint,
+        before: Manifest,
+        names: Collection[str],
+        with_suffixes: bool,
+        are_folders: bool,
     ) -> None:
         self._folder, self._before = folder, before
-        self._names, self._with_suffixes = names, with_suffixes
+        self._names, self._with_suffixes, self._are_folders = names, with_suffixes, are_folders
         self._old = {name: it for name, it in before.files.items() if self._is_touched(name)}
 
     def withdraw(self) -> None:
@@ -248,8 +245,12 @@ class _Update:
             prefix = folders_above(name)[-1]
             siblings = (prefix + it for it in file_names(backend, location.parent))
             return [name, *filter(self._is_touched, siblings)]
-        if backend.capabilities.local and backend.is_directory(location.path):
-            return [f"{name}/{below}" for below, _ in list_tree(backend, location)]  # A rename.
+        # On a local disk, any path may be a folder that was renamed.
+        if self._are_folders or (
+            backend.capabilities.local and backend.is_directory(location.path)
+        ):
+            with suppress(errors.NotFoundError):
+                return [f"{name}/{below}" for below, _ in list_tree(backend, location)]
         return [name]
 
     def _is_touched(self, name: str) -> bool:

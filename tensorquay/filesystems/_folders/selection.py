@@ -28,6 +28,18 @@ class Selection:
         return bool(self._exclude.match(name))
 
 
+class Exactly(Selection):
+    """Chooses files by their paths, of which there may be too many for a pattern."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__()
+        self._names = frozenset(names)
+        self.include = tuple(sorted(self._names))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+
 def _checked(patterns: object, option: str) -> tuple[str, ...]:
     if patterns is None:
         return ()

@@ -1,9 +1,9 @@
 """`tq.CheckpointManager`: the numbered checkpoints of one training run."""
 
-import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal, SupportsFloat
 
@@ -21,37 +21,28 @@ from tensorquay.tensor_io._api.save import (
     target_for,
 )
 from tensorquay.tensor_io._formats.folder import sharded
-from tensorquay.tensor_io._formats.folder.index import OUR_SHARD
+from tensorquay.tensor_io._frameworks import job_size
+from tensorquay.tensor_io._model.annotations import compact_json
 from tensorquay.tensor_io._model.index import METRICS_KEY
 from tensorquay.tensor_io._model.names import Names
 from tensorquay.tensor_io._model.progress import ProgressOption
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
-from tensorquay.tensor_io._read.checkpoint import open_checkpoint
+from tensorquay.tensor_io._run import replacement, rewinding
+from tensorquay.tensor_io._run.folder_save import FolderSave
+from tensorquay.tensor_io._run.local_folder import LocalFolder
+from tensorquay.tensor_io._run.resuming import Resumer, no_such_step
 from tensorquay.tensor_io._run.retention import Retention, whole_number
-from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step, encode_metrics
+from tensorquay.tensor_io._run.step_readers import load_step, snapshot_step
+from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step, checked_metrics
 from tensorquay.tensor_io._run.upkeep import Upkeep
 from tensorquay.tensor_io._write.background import SaveQueue
-from tensorquay.tensor_io._write.target import checked_chunk
+from tensorquay.tensor_io._write.target import Target, checked_chunk
 
-_MOST_LOADS = 5
-_PASSING = (*OUTAGES, errors.AbortedError)
-_LASTING_CODES = set(errors.Code) - {kind.code for kind in _PASSING}
-
-
-def _cause_of(error: errors.Error) -> object:
-    """The code of an error, or of the error of another rank that it reports.
-
-    It is None for an exception that is not ours, since that rank has left the load by now.
-    """
-    if not isinstance(error, errors.AbortedError):
-        return error.code
-    code, text = error.payload.get("code"), str(error.payload.get("error"))
-    is_foreign = code == errors.Code.UNKNOWN and not text.startswith(errors.UnknownError.__name__)
-    return None if is_foreign else code
+_MOST_LOOKS = 5
 
 
 class CheckpointManager:
-    """Saves each step as a folder checkpoint under `url`, and deletes those no longer wanted.
+    """Saves each step as a folder under `url`, and deletes those no longer wanted.
 
     Args:
         keep: How many recent steps stay. By default nothing is ever deleted.
@@ -89,6 +80,8 @@ class CheckpointManager:
         self._coordinator = coordinator
         self._queue = SaveQueue()
         self._upkeep = Upkeep(self._run, self._retention)
+        self._resumer = Resumer(self._run, coordinator)
+        self._replicas = "equal"
 
     def save(
         self,
@@ -121,6 +114,27 @@ class CheckpointManager:
         """Like `save`, but returns once the state is copied. See `tensorquay.save_async`."""
         prepared, write = self._prepare(step, state, metrics, metadata, progress)
         return start_in_background(self._queue, prepared, self._coordinator, write)
+
+    def folder(
+        self,
+        step: int,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        background: bool = False,
+    ) -> AbstractContextManager[str]:
+        """Gives an empty local folder. When the block ends, its files are committed as a step.
+
+        An exception in the block publishes nothing. With `background`, the upload is a background
+        save, as that of `save_async` is. Of several ranks, each gets a folder of its own, and the
+        step holds the files of all.
+        """
+        if self._coordinator is None and job_size() > 1 and os.environ.get("RANK") != "0":
+            warnings.warn(
+                f"{self._run.folder}: this job has {job_size()} ranks, but the manager has no "
+                "coordinator=, so each rank's folder replaces the others'; pass one on every rank",
+                stacklevel=2,
+            )
+        return self._folder(step, metrics, background)
 
     def wait(self) -> None:
         """Waits for this manager's background save, and raises a failure that nobody has seen."""
@@ -162,6 +176,33 @@ class CheckpointManager:
             raise problems[0]
         return None
 
+    def metrics(self, step: int | None = None) -> dict[str, float]:
+        """The metrics that were saved with a step, the latest by default."""
+        wanted = None if step is None else whole_number("step", step, 0)
+        self._queue.drain()
+        for _ in range(_MOST_LOOKS):
+            if (found := self._run.latest() if wanted is None else self._run.find(wanted)) is None:
+                raise no_such_step(self._run, wanted)
+            if (contents := self._run.contents(found)) is not None:
+                return dict(contents.metrics)
+            if found.is_still(self._run.find(found.number)):
+                break
+        assert found is not None
+        raise errors.DataLossError(
+            f"step {found.number} has no metrics to read: its index is damaged, or another tool's",
+            url=str(found.index_file),
+        )
+
+    def rewind(self, step: int) -> None:
+        """Deletes the steps above `step`, so that `load()` gives that one.
+
+        It first verifies `step`, and deletes nothing if that is missing or damaged.
+        """
+        with Operation(self._coordinator) as operation:
+            number = whole_number("step", step, 0)
+            self._queue.drain()
+            rewinding.rewind(self._run, number, operation)
+
     def load(
         self,
         step: int | None = None,
@@ -197,10 +238,20 @@ class CheckpointManager:
             storage_options=self._run.storage_options,
         )
         self._queue.drain()
-        for _ in range(_MOST_LOADS - 1 if wanted is None and self._coordinator is None else 0):
-            with suppress(errors.AbortedError):  # A trainer may delete the step while we read it.
-                return self._load(wanted, read, fallback)
-        return self._load(wanted, read, fallback)
+        read_step = partial(load_step, self._run, self._coordinator, read)
+        return self._resumer.read(wanted, read_step, fallback)
+
+    def snapshot(self, step: int | None = None, *, fallback: bool = False) -> str:
+        """The path of a verified, read-only local copy of a step, the latest by default.
+
+        It stays at least until this process takes another snapshot of the run. A damaged step and
+        `fallback` are as for `load`.
+        """
+        with failing_together(self._coordinator):
+            wanted = None if step is None else whole_number("step", step, 0)
+        self._queue.drain()
+        read_step = partial(snapshot_step, self._run, self._coordinator)
+        return self._resumer.read(wanted, read_step, fallback)
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {str(self._run.folder)!r}>"
@@ -210,8 +261,7 @@ class CheckpointManager:
     ) -> tuple[Prepared, Callable[[], None]]:
         with failing_together(self._coordinator):
             number = whole_number("step", step, 0)
-            stored_metrics = {} if metrics is None else {METRICS_KEY: encode_metrics(metrics)}
-            metric_names = list(metrics or ())
+            checked = {} if metrics is None else checked_metrics(metrics)
             check_progress(progress)
             url, options = self._run.step_folder(number).url, self._run.storage_options
             target = target_for(
@@ -224,119 +274,55 @@ class CheckpointManager:
                 self._checksum_chunk,
             )
         prepared = prepare_save(target, state, self._coordinator)
-        prepared.annotations = {**prepared.annotations, **stored_metrics}
+        if metrics is not None:
+            prepared.annotations = {**prepared.annotations, METRICS_KEY: compact_json(checked)}
 
         def write() -> None:
+            try:
+                if self._is_rank_0:
+                    replacement.make_way_for_tensors(self._run, number, lambda: None)
+            except BaseException as error:
+                prepared.abandon(error)
+                raise
             prepared.write(progress)
-            if self._coordinator is None or self._coordinator.rank == 0:
-                self._upkeep.after_save(number, metric_names)
+            if self._is_rank_0:
+                self._upkeep.after_save(number, checked)
 
         return prepared, write
 
-    def _load(self, wanted: int | None, read: Callable[[str], Any], fallback: bool) -> Any:
-        if (chosen := self._decide(lambda _: self._choose(wanted))) is None:
-            known = self.steps()
-            problem = (
-                "no step has been saved here" if wanted is None else f"it has no step {wanted}"
-            )
-            listed = f"; the latest steps are {known[-10:]}" if known else ""
-            raise errors.NotFoundError(problem + listed, url=str(self._run.folder))
-        number, index_name = chosen
-        with failing_together(self._coordinator):
-            if wanted not in (None, number):
-                raise errors.InvalidArgumentError(
-                    f"this rank asks for step {wanted}, and rank 0 for step {number}; "
-                    "they must agree"
-                )
-        try:
-            return self._read(number, index_name, read)
-        except errors.Error as error:
-            code = _cause_of(error)
-            is_damaged = code == errors.Code.DATA_LOSS
-            if not is_damaged and not (
-                fallback
-                and code in _LASTING_CODES
-                and self._decide(partial(self._is_unreadable, number, code))
-            ):
-                raise
-            damage = error
-        good = self._decide(partial(self._last_good_before, number, is_damaged))
-        problem = f"step {number} {'is damaged' if is_damaged else 'cannot be read'} ({damage})"
-        if good is not None and fallback:
-            warnings.warn(f"{problem}; loading step {good[0]} instead", stacklevel=3)
-            return self._read(good[0], good[1], read)
-        if not is_damaged:
-            raise damage
-        advice = "There is no good step before it"
-        if good is not None:
-            advice = f"The last good step is {good[0]}: load that, or pass fallback=True"
-        raise errors.DataLossError(
-            f"{problem}. {advice}",
-            url=str(self._run.folder),
-            payload={**damage.payload, "step": number, "last_good_step": good and good[0]},
-        ) from damage
+    @contextmanager
+    def _folder(
+        self, step: Any, metrics: Any, background: bool, *, within: str | None = None
+    ) -> Iterator[str]:
+        """`within` puts the folder on another's disk, so that it can take hard links."""
+        with ExitStack() as stack:
+            operation = stack.enter_context(Operation(self._coordinator))
+            number = whole_number("step", step, 0)
+            checked = {} if metrics is None else checked_metrics(metrics)
+            url, options = self._run.step_folder(number).url, self._run.storage_options
+            target = Target.checked(url, None, sharded.FORMAT, self._max_shard_size, options)
+            local = LocalFolder(self._run.folder.scheme, within)
+            stack.callback(local.remove)
+            yield local.path
+            save = FolderSave(self._run, number, local.files(), checked, self._replicas, operation)
 
-    def _read(self, number: int, index_name: str, read: Callable[[str], Any]) -> Any:
-        index = self._run.step_folder(number).child(index_name)
-        runtime.forget(runtime.backend(index.scheme, self._run.storage_options), index.path)
-        try:
-            return read(index.url)
-        except errors.NotFoundError as cause:
-            if (step := self._run.find(number)) and step.index_file == index:
-                raise  # The step exists, so one of `names` does not.
-            # A training script would take a NotFoundError for "start from scratch".
-            raise errors.AbortedError(
-                f"step {number} was deleted as it was read", url=str(index)
-            ) from cause
+            def write() -> None:
+                try:
+                    save.write()
+                finally:
+                    local.remove()
+                if self._is_rank_0:
+                    self._upkeep.after_save(number, checked)
 
-    def _decide(self, decide: Callable[[Operation], Any]) -> Any:
-        """Calls `decide` on rank 0, and returns its answer on every rank."""
-        with Operation(self._coordinator) as operation:
-            if operation.rank == 0:
-                operation.set("decision", json.dumps(decide(operation)).encode())
-            return json.loads(operation.get("decision", 0))
+            if not background:
+                self._queue.drain()
+                with self._queue.in_turn(target, self._coordinator):
+                    write()
+                return
+            future = self._queue.start(target, self._coordinator, [], write)
+            stack.pop_all()  # The upload now ends the operation and removes the folder.
+        self._queue.raise_unseen("The save that reports it has been started.", but=future)
 
-    def _choose(self, wanted: int | None) -> tuple[int, str] | None:
-        step = self._run.latest() if wanted is None else self._run.find(wanted)
-        return None if step is None else (step.number, step.index_file.name)
-
-    def _is_unreadable(self, number: int, code: object, operation: Operation) -> bool:
-        """Whether a load's error lies with the step, and not with the caller's arguments."""
-        if (step := self._run.find(number)) is None:
-            return False
-        # A disk's own errors have no better code, and may show only when the tensors are read.
-        problem = self._problem_with(step, operation, in_full=code == errors.Code.UNKNOWN)
-        if isinstance(problem, errors.PermissionDeniedError) and OUR_SHARD.search(str(problem.url)):
-            return False  # The step is open to us, so it is our access that needs mending.
-        return problem is not None and problem.code == code
-
-    def _last_good_before(
-        self, failed: int, is_damaged: bool, operation: Operation
-    ) -> tuple[int, str] | None:
-        for step in reversed(self._run.steps()):
-            if step.number == failed and is_damaged:
-                self._run.note_damage(step)
-            elif step.number < failed:
-                if (problem := self._problem_with(step, operation, in_full=True)) is None:
-                    return step.number, step.index_file.name
-                if isinstance(problem, errors.DataLossError):
-                    self._run.note_damage(step)
-        return None
-
-    def _problem_with(
-        self, step: Step, operation: Operation, *, in_full: bool
-    ) -> errors.Error | None:
-        try:
-            with open_checkpoint(
-                step.index_file.url, storage_options=self._run.storage_options
-            ) as checkpoint:
-                if in_full:
-                    checkpoint.verify(progress=lambda done, total: operation.note_progress())
-        except _PASSING:
-            raise
-        except errors.FailedPreconditionError as error:
-            # A step that only lacks checksums counts as good.
-            return None if "tensor" in error.payload else error
-        except errors.Error as error:
-            return error
-        return None
+    @property
+    def _is_rank_0(self) -> bool:
+        return self._coordinator is None or self._coordinator.rank == 0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tensorquay.plugin_api._errors import Error
 from tensorquay.plugin_api._tables import FileStat
+from tensorquay.tensor_io._run import removal
 from tensorquay.tensor_io._run.retention import Choice, Retention
 from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step
 
@@ -67,9 +68,9 @@ class Pruner:
                 for number in choice.surplus:
                     found = self._findings.pop(number).step
                     assert found is not None
-                    outcome.failures.extend(self._run.delete(*found))
+                    outcome.failures.extend(removal.delete_step(self._run, *found))
                 break
-            self._look({n: folders[n] for n in sorted(to_see)}, to_check, outcome.unreadable)
+            self._look({n: folders[n] for n in sorted(to_see)}, to_check, outcome)
             seen, checked, due = seen | to_see, checked | to_check, set()
         for number, error in outcome.unreadable.items():
             if isinstance(error, OUTAGES):  # The next save tries again.
@@ -97,15 +98,19 @@ class Pruner:
         self,
         folders: Mapping[int, FileStat | None],
         to_check: set[int],
-        unreadable: dict[int, Error],
+        outcome: Outcome,
     ) -> None:
         """Reads the index of each folder afresh, and checks the shards of those in `to_check`."""
+        unreadable, uncommitted = outcome.unreadable, []
 
         def look(number: int) -> _Finding:
             try:
-                if (step := self._run.find(number)) and (contents := self._run.contents(step)):
+                step = self._run.find_listed(number)
+                if step and (contents := self._run.contents(step)):
                     is_damaged = number in to_check and not self._run.is_whole(step, contents)
                     return _Finding(folders[number], (step, contents), is_damaged)
+                if step is None:
+                    uncommitted.append(number)
             except Error as error:
                 unreadable[number] = error
                 # Stop at a second step, or every one would wait through the same outage.
@@ -117,3 +122,5 @@ class Pruner:
         for number, finding in zip(folders, self._run.map(look, list(folders)), strict=True):
             self._findings.pop(number, None)
             self._findings[number] = finding
+        for number in uncommitted:
+            outcome.failures.extend(removal.resume_deletion(self._run, number))

@@ -1,8 +1,13 @@
-"""How a run is stored: a checkpoint folder for each step, with its metrics in its index."""
+"""How a run is stored: a folder for each step, committed by an index or by a manifest.
+
+A tensor step has an index. A folder step has a complete manifest with the key `step`, and any such
+manifest overrules the indexes beside it, which are then only the user's files. While a step is
+saved again, a copy of it may stand in the folder `step-N.old`. That counts only if `step-N` is
+not committed.
+"""
 
 import json
 import math
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,20 +15,23 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._folders import manifest
+from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
+from tensorquay.filesystems._folders.manifest import Manifest
 from tensorquay.filesystems._folders.manifest_check import FolderCheck
-from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
+from tensorquay.filesystems._folders.transfer import Endpoint
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
-from tensorquay.tensor_io._formats.folder.commit import delete_files, read_committed
+from tensorquay.tensor_io._formats.folder.commit import read_committed
 from tensorquay.tensor_io._formats.folder.index import INDEX_NAME, PIECES_INDEX_NAME
-from tensorquay.tensor_io._model.annotations import compact_json
 from tensorquay.tensor_io._model.index import METRICS_KEY
+from tensorquay.tensor_io._run import step_files
 from tensorquay.tensor_io._run.shards import Shards, list_shards
+from tensorquay.tensor_io._run.step_files import ListedFiles
 
 T = TypeVar("T")
 
-_STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _MOST_LISTINGS = 20
 
 OUTAGES = (
@@ -37,24 +45,44 @@ OUTAGES = (
 
 @dataclass(frozen=True)
 class Step:
-    """A committed step: a folder with an index in it."""
+    """A committed step: a folder with an index or a step's manifest in it."""
 
     number: int
     index_file: Location
+    """The file that commits it."""
     index_stat: FileStat
+    manifest: Manifest | None = field(default=None, compare=False)
+    """A folder step's, unless that cannot be read."""
     problem: errors.Error | None = field(default=None, compare=False)
     """Why the index could not be looked for. Such a folder may hold a step, so it counts as one."""
 
+    @property
+    def folder(self) -> Location:
+        return self.index_file.parent
+
+    @property
+    def is_folder_step(self) -> bool:
+        return self.index_file.name == manifest.NAME
+
+    @property
+    def attempt(self) -> str | None:
+        return self.manifest.attempt if self.manifest else None
+
+    def is_still(self, now: "Step | None") -> bool:
+        """Whether it has not been deleted or saved again."""
+        return now is not None and (now, now.attempt) == (self, self.attempt)
+
 
 class Contents(NamedTuple):
-    """What a step's index says."""
+    """What a step's index or manifest says."""
 
     metrics: dict[str, float]
-    shards: Shards
+    files: Shards | ListedFiles
     nbytes: int | None
 
 
-def encode_metrics(metrics: Any) -> str:
+def checked_metrics(metrics: Any) -> dict[str, float | str]:
+    """Gives them as they are stored."""
     if not isinstance(metrics, Mapping):
         raise errors.InvalidArgumentError(f"metrics must be a dict, not {type(metrics).__name__}")
     stored: dict[str, float | str] = {}
@@ -70,7 +98,14 @@ def encode_metrics(metrics: Any) -> str:
         if json.loads(json.dumps(name)) != name:  # JSON joins the halves of a surrogate pair.
             raise errors.InvalidArgumentError(f"the metric's name {name!a} is not valid Unicode")
         stored[name] = number if math.isfinite(number) else str(number)
-    return compact_json(stored)
+    return stored
+
+
+def _decode_metrics(stored: Any) -> dict[str, float] | None:
+    try:
+        return {name: float(value) for name, value in stored.items()}
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        return None
 
 
 class Run:
@@ -81,9 +116,17 @@ class Run:
         self.storage_options = storage_options
         self._contents: dict[int, tuple[Step, Contents]] = {}
         self._damaged: dict[Step, dict[str, FileStat]] = {}
+        self.old_copies: set[int] = set()
+        """The steps that had a folder `step-N.old` in the last listing."""
 
     def step_folder(self, number: int) -> Location:
         return self.folder.child(f"step-{number:08}")
+
+    def old_copy(self, number: int) -> Location:
+        return self.folder.child(f"step-{number:08}.old")
+
+    def at(self, location: Location) -> Endpoint:
+        return runtime.backend(location.scheme, self.storage_options), location
 
     def folders(self) -> dict[int, FileStat | None]:
         """Lists everything that is named as a step, committed or not, in ascending order."""
@@ -92,28 +135,66 @@ class Run:
             children = backend.get_children(self.folder.path)
         except errors.NotFoundError:
             return {}
-        matches = ((_STEP_FOLDER.fullmatch(name), stat) for name, stat in children)
-        return dict(sorted((int(match[1]), stat) for match, stat in matches if match))
+        matches = [(m, stat) for name, stat in children if (m := STEP_FOLDER.fullmatch(name))]
+        copies = {int(match[1]): stat for match, stat in matches if match[2]}
+        self.old_copies = set(copies)
+        found = copies | {int(match[1]): stat for match, stat in matches if not match[2]}
+        return dict(sorted(found.items()))
 
     def find(self, number: int) -> Step | None:
+        step = self.find_in(self.step_folder(number), number)
+        if step is not None and step.problem is None:
+            return step
+        old = self.find_in(self.old_copy(number), number)
+        if step is not None:  # Without the right to list, S3 denies whatever is missing.
+            is_denied = isinstance(step.problem, errors.PermissionDeniedError)
+            return old if is_denied and old and not old.problem else step
+        # The new step may have been committed, and the copy deleted, between our two looks.
+        return old or self._find_by_manifest(self.step_folder(number), number, None)
+
+    def find_listed(self, number: int) -> Step | None:
+        """Spares requests just after `folders`, which has shown the copies that there are."""
+        if number in self.old_copies:
+            return self.find(number)
+        return self.find_in(self.step_folder(number), number)
+
+    def find_in(self, folder: Location, number: int) -> Step | None:
+        # The manifest is looked for last, since a folder step gets one before any other file.
+        return self._find_by_manifest(folder, number, self._find_by_index(folder, number))
+
+    def _find_by_manifest(self, folder: Location, number: int, indexed: Step | None) -> Step | None:
+        file = folder.child(manifest.NAME)
+        try:
+            found = step_files.read_manifest(self.at(folder))
+        except OUTAGES:
+            raise
+        except errors.Error as error:
+            if indexed and "is_step" not in error.payload:
+                return indexed  # It may be a mirror's manifest, and a load will report it.
+            return Step(number, file, FileStat(), problem=error)
+        if found is None or found[0].step is None:
+            return indexed
+        return None if found[0].is_unfinished else Step(number, file, found[1], found[0])
+
+    def _find_by_index(self, folder: Location, number: int) -> Step | None:
         backend = runtime.backend(self.folder.scheme, self.storage_options)
         unseen = None
         for name in (INDEX_NAME, PIECES_INDEX_NAME):
-            index = self.step_folder(number).child(name)
+            index = folder.child(name)
             try:
                 if stat := backend.unless_absent(backend.stat, index.path):
                     return Step(number, index, stat)
             except OUTAGES:
                 raise
             except errors.Error as error:
-                unseen = unseen or Step(number, index, FileStat(), error)
+                unseen = unseen or Step(number, index, FileStat(), problem=error)
                 # Without the right to list, S3 denies a missing key, so the other name may exist.
                 if not isinstance(error, errors.PermissionDeniedError):
                     break
         return unseen
 
     def find_all(self, numbers: list[int]) -> list[Step]:
-        return [step for step in self.map(self.find, numbers) if step is not None]
+        return [step for step in self.map(self.find_listed, numbers) if step is not None]
 
     def steps(self) -> list[Step]:
         return self._list(self.find_all)
@@ -121,7 +202,7 @@ class Run:
     def latest(self) -> Step | None:
         def newest(numbers: list[int]) -> list[Step]:
             steps: list[Step] = []
-            for step in filter(None, map(self.find, reversed(numbers))):
+            for step in filter(None, map(self.find_listed, reversed(numbers))):
                 steps.insert(0, step)
                 if step.problem is None:
                     break
@@ -133,6 +214,10 @@ class Run:
         """Returns None if the index is damaged, gone, or written by another tool."""
         if step.problem is not None:
             raise step.problem
+        if step.manifest is not None:
+            files = ListedFiles(self.at(step.folder), step.manifest)
+            metrics = _decode_metrics((step.manifest.step or {}).get("metrics", {}))
+            return None if metrics is None else Contents(metrics, files, files.nbytes)
         known_step, known = self._contents.get(step.number, (None, None))
         if known_step == step and step.index_stat.version is not None:
             return known
@@ -143,9 +228,10 @@ class Run:
         if committed is None or committed.attempt is None:
             return None
         try:
-            stored = json.loads(committed.metadata.get(METRICS_KEY, "{}"))
-            metrics = {name: float(value) for name, value in stored.items()}
-        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            metrics = _decode_metrics(json.loads(committed.metadata.get(METRICS_KEY, "{}")))
+        except (ValueError, TypeError, RecursionError):
+            return None
+        if metrics is None:
             return None
         shards = Shards(step.index_file.parent, committed.metadata, self.storage_options)
         contents = Contents(metrics, shards, committed.metadata.get("total_size"))
@@ -153,38 +239,27 @@ class Run:
         return contents
 
     def is_whole(self, step: Step, contents: Contents) -> bool:
-        """Whether every shard has its size, and no load has found these same files damaged."""
+        """Whether every file has its size, and no load has found these same files damaged."""
         damaged = self._damaged.get(step)
-        if damaged and damaged == list_shards(step.index_file.parent, self.storage_options):
+        if damaged and damaged == self._stored_files(step):
             return False
-        return contents.shards.are_whole()
+        return contents.files.are_whole()
 
     def note_damage(self, step: Step) -> None:
         with suppress(errors.Error):  # The damage is the error to report.
-            self._damaged[step] = list_shards(step.index_file.parent, self.storage_options)
+            self._damaged[step] = self._stored_files(step)
 
-    def delete(self, step: Step, contents: Contents) -> list[errors.Error]:
-        """Deletes the index first, so that no listed step lacks a shard. Returns the failures."""
-        if (now := self.find(step.number)) != step:  # It was saved again since it was judged.
-            return [now.problem] if now and now.problem else []
-        folder = step.index_file.parent
-        self._contents.pop(step.number, None)
-        backend = runtime.backend(folder.scheme, self.storage_options)
-        groups = [step.index_file.name], contents.shards.names
-        files = [(backend, folder.child(name)) for names in groups for name in names]
-        with keeping_manifests(files, deleting=True):
-            for names in groups:
-                if failures := delete_files(folder, names, self.storage_options):
-                    return failures
-        with suppress(
-            errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError
-        ):
-            backend.call("delete_dir", folder.path)  # It stays if it holds someone's files.
-        return []
+    def forget(self, number: int) -> None:
+        self._contents.pop(number, None)
 
     def map(self, function: Callable[[Any], T], items: list[Any]) -> list[T]:
         backend = runtime.backend(self.folder.scheme, self.storage_options)
         return backend.run_all([partial(function, item) for item in items])
+
+    def _stored_files(self, step: Step) -> dict[str, FileStat]:
+        if step.is_folder_step:
+            return step_files.list_files(self.at(step.folder))
+        return list_shards(step.folder, self.storage_options)
 
     def _list(self, committed_among: Callable[[list[int]], list[Step]]) -> list[Step]:
         """Looks again while a trainer may have replaced the newest step between two requests.
@@ -201,6 +276,7 @@ class Run:
         if numbers and not steps:  # A first sync sends the steps' indexes last.
             FolderCheck(runtime.resolve(self.folder.url, self.storage_options)).require_finished()
         problems = [step.problem for step in steps if step.problem is not None]
-        if problems and len(problems) == len(steps):  # The fault is not one step's.
-            raise problems[0]
+        is_damage = any(isinstance(problem, errors.DataLossError) for problem in problems)
+        if problems and len(problems) == len(steps) and not is_damage:
+            raise problems[0]  # The fault is not one step's.
         return steps

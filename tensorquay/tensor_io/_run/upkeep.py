@@ -6,6 +6,7 @@ from contextlib import suppress
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import Error
 from tensorquay.tensor_io._run.pruning import Pruner
+from tensorquay.tensor_io._run.replacement import drop_old_copy
 from tensorquay.tensor_io._run.retention import Retention
 from tensorquay.tensor_io._run.steps import Run
 
@@ -22,6 +23,7 @@ class Upkeep:
         """The subjects that need no further warning."""
 
     def after_save(self, saved: int, metrics: Collection[str]) -> None:
+        drop_old_copy(self._run, saved)
         previous, self._previous = self._previous, saved
         if self._retention.best_metric in (None, *metrics):
             self._settled.add("metric")
@@ -32,6 +34,7 @@ class Upkeep:
             return
         try:
             folders = self._run.folders()
+            drop_old_copy(self._run, saved)  # The listing may show one that a killed save has left.
             failures, unreadable = self._pruner.prune(saved, folders)
         except Error as error:
             folders, failures, unreadable = {}, [error], {}
@@ -51,8 +54,8 @@ class Upkeep:
             self._warn_once(
                 "order",
                 f"step {saved} is saved below the latest step, {latest}, which load() still "
-                f"gives; remove the later steps from {self._run.folder} if you have given them "
-                "up, or save a new run in a folder of its own",
+                f"gives; remove the later steps from {self._run.folder} with rewind({saved}) if "
+                "you have given them up, or save a new run in a folder of its own",
             )
         if doubts_metric and not self._has_metric(list(folders)):
             self._warn_once(

@@ -38,8 +38,12 @@ def take(
     *,
     lease: float = 0,
     progress: "Progress | None" = None,
+    series: str | None = None,
 ) -> str:
-    """`lease` keeps it for so many seconds, in case this process ends before its user starts."""
+    """`lease` keeps it for so many seconds, in case this process ends before its user starts.
+
+    Of the snapshots of one `series`, this process holds only the last. The others can be evicted.
+    """
     source = runtime.resolve(url, storage_options)
     if (disk := snapshot_folder(runtime.settings.cache_for(source[1].scheme))) is None:
         raise FailedPreconditionError(
@@ -51,7 +55,7 @@ def take(
 
     try:
         disk.prepare()
-        return SnapshotMaker(source, selection, disk, lease, progress).run()
+        return SnapshotMaker(source, selection, disk, lease, progress, series).run()
     except Error as error:
         error.url = error.url or str(source[1])
         raise

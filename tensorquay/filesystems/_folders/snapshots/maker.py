@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tensorquay.cache._disk.folder import DiskFolder, backoff
 from tensorquay.cache._disk.records import Record, Records
-from tensorquay.cache._disk.snapshot import Snapshot
+from tensorquay.cache._disk.snapshot import Snapshot, release
 from tensorquay.cache._disk.snapshot_blocks import note_copy
 from tensorquay.filesystems._core import outage
 from tensorquay.filesystems._core.cancellation import check_cancelled
@@ -41,10 +41,11 @@ class SnapshotMaker:
         disk: DiskFolder,
         lease: float,
         progress: Progress | None,
+        series: str | None,
     ) -> None:
         self._source, self._selection, self._disk = source, selection, disk
         self._backend, self._location = source
-        self._lease, self._progress = lease, progress
+        self._lease, self._progress, self._series = lease, progress, series
         self._records = Records(disk, "snapshots")
         path = self._backend.call("translate_name", self._location.path).rstrip("/")
         self._place = self._backend.storage, path
@@ -92,13 +93,19 @@ class SnapshotMaker:
                         self._fill(snapshot, contents)
             self._replace_blocks(snapshot, contents)
             self._records.put(*self._last_key, value=[snapshot.name, seen_ns])
-            return snapshot.keep(self._lease)
+            return snapshot.keep(self._lease, self._series)
 
     def _fill(self, snapshot: Snapshot, contents: Contents) -> None:
         settings = runtime.settings.cache_for(self._location.scheme)
         missing = downloads.reuse_what_is_on_disk(self._disk.snapshots, snapshot, self._advance)
         if missing:
-            snapshot.reserve(missing, settings.disk_max_bytes, settings.disk_min_free)
+            limits = settings.disk_max_bytes, settings.disk_min_free
+            try:
+                snapshot.reserve(missing, *limits)
+            except errors.ResourceExhaustedError:
+                if self._series is None or not release(self._series):
+                    raise
+                snapshot.reserve(missing, *limits)
         if self._progress is not None:
             self._progress.restart()
             self._progress.expect(sum(file.size for file in missing))
@@ -182,7 +189,7 @@ class SnapshotMaker:
                         return None
                     snapshot.complete()
             outage.warn_of_age(self._location, error, last.seen_ns)
-            return snapshot.keep(self._lease)
+            return snapshot.keep(self._lease, self._series)
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:

@@ -1,0 +1,110 @@
+"""Saves a step number again, where one write cannot switch from the old step to the new.
+
+A folder step's files have the user's names, so the new ones cannot lie beside the old. The old
+step is therefore copied to `step-N.old`, where readers find it until the new one is committed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from tensorquay.filesystems._folders import manifest, transfer
+from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, marks_checkpoint
+from tensorquay.filesystems._folders.contents import inside
+from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
+from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api import _warnings as warnings
+from tensorquay.tensor_io._formats.folder.commit import read_committed
+from tensorquay.tensor_io._run import removal, step_files
+from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
+
+
+def make_way_for_tensors(run: Run, number: int, note_progress: Callable[[], None]) -> None:
+    """A tensor step replaces another by itself, so only a folder step has to go."""
+    try:
+        found = step_files.read_manifest(run.at(run.step_folder(number)))
+        if found is None or found[0].step is None:
+            return
+    except OUTAGES:
+        raise
+    except errors.Error:
+        step = run.find_in(run.step_folder(number), number)
+        if step is None or not step.is_folder_step:
+            return
+    make_way(run, number, note_progress)
+
+
+def make_way(run: Run, number: int, note_progress: Callable[[], None]) -> None:
+    """Leaves nothing of an earlier step or attempt in the step's own folder."""
+    folder = run.step_folder(number)
+    if (step := run.find_in(folder, number)) is None:
+        # A killed save of this number has left its mark, and may have left a copy.
+        if removal.discard_unfinished(run, folder):
+            run.old_copies.add(number)
+    elif isinstance(step.problem, errors.DataLossError):
+        removal.delete_committed(run, step, None)
+    elif step.problem is not None:
+        # Without the right to list, S3 denies a missing index too. One that exists stays as it is.
+        if step.is_folder_step or not isinstance(step.problem, errors.PermissionDeniedError):
+            raise step.problem
+        removal.discard_unfinished(run, folder)
+    else:
+        if not step.is_folder_step:
+            read_committed(step.index_file, run.storage_options)  # It refuses another tool's.
+        contents = run.contents(step)
+        if contents is not None:
+            _copy_aside(run, step, contents.files.names, note_progress)
+        removal.delete_committed(run, step, contents)
+
+
+def refuse_other_checkpoints(run: Run, number: int) -> None:
+    """Files that are not ours stay, and a load of the new step could take them for its own."""
+    folder = run.at(run.step_folder(number))
+    present = step_files.list_files(folder, ())
+    for name in sorted(present):
+        if marks_checkpoint(name) and name != manifest.NAME:
+            raise errors.FailedPreconditionError(
+                f"the folder holds a {name} that belongs to no step of ours, and that a load would "
+                "go on taking; remove it, or choose another step",
+                url=str(folder[1]),
+            )
+    # An interrupted tensor save leaves shards that no index will ever name.
+    step_files.delete_files(folder, list(filter(OUR_SHARD.fullmatch, present)))
+
+
+def drop_old_copy(run: Run, number: int) -> None:
+    """After the commit."""
+    if number in run.old_copies:
+        run.old_copies.discard(number)
+        try:
+            removal.clear(run, run.old_copy(number), number)
+        except errors.Error as error:
+            warnings.warn(
+                f"step {number} is saved, but the step that it replaces could not be deleted "
+                f"({error}); `tensorquay gc` removes it",
+                stacklevel=2,
+            )
+
+
+def _copy_aside(
+    run: Run, step: Step, names: tuple[str, ...], note_progress: Callable[[], None]
+) -> None:
+    """Makes hard links on a local disk, and has a store copy within itself."""
+    source, target = run.at(step.folder), run.at(run.old_copy(step.number))
+    removal.clear(run, target[1], step.number)
+    run.old_copies.add(step.number)
+
+    def copy(name: str) -> None:
+        note_progress()
+        transfer.link_or_copy(inside(source, name), inside(target, name), lambda _: note_progress())
+
+    # A damaged step is copied as it is.
+    present = sorted(step_files.list_files(source, names).keys() & set(names))
+    with keeping_manifests([target], are_folders=True):
+        if step.manifest is not None:
+            step_files.mark(target, names)
+        step_files.make_folders(target, [step.index_file.name, *present])
+        source[0].run_all([partial(copy, name) for name in present])
+        if step.manifest is None:
+            copy(step.index_file.name)
+        else:
+            manifest.write(target, step.manifest)
