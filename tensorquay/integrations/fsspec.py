@@ -24,6 +24,7 @@ from tensorquay.filesystems._folders.checkpoint_names import sending_order
 from tensorquay.filesystems._folders.transfer import File
 from tensorquay.filesystems._folders.trees import Transfer
 from tensorquay.integrations._fsspec_output import Compressed, Output
+from tensorquay.integrations._fsspec_switch import set_default
 from tensorquay.plugin_api._location import LOCAL
 from tensorquay.plugin_api._validation import normal_scheme
 
@@ -354,11 +355,17 @@ def register(scheme: str, *, replace: bool = False) -> None:
         raise tq.InvalidArgumentError(f"fsspec needs its own '{scheme}' protocol")
     runtime.registration(scheme)  # This refuses a scheme that nothing serves.
     known = fsspec.registry.get(scheme) or fsspec.available_protocols().count(scheme)
-    if known and known is not _class_for(scheme) and not replace:
+    if known and not replace and not _is_ours(known):
         raise tq.AlreadyExistsError(
             f"fsspec has a protocol '{scheme}' already; pass replace=True to take it over"
         )
-    fsspec.register_implementation(scheme, _class_for(scheme), clobber=True)
+    set_default(scheme, _class_for(scheme))
+
+
+def _is_ours(filesystem: Any) -> bool:
+    with suppress(ImportError):  # A diverted protocol imports its class only now.
+        return hasattr(filesystem, "_serves_tensorquay")
+    return False
 
 
 class _LocalPath(str):

@@ -1,0 +1,217 @@
+"""Lets `torch.load(weights_only=True)` rebuild hyperparameters, and still run no code of the file's.
+
+torch calls whatever is on its allowlist with the file's arguments. So only value types are listed
+as themselves. Every other name is listed as a stand-in, and nothing is imported for it.
+"""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import pathlib
+import pickle
+import sys
+import threading
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_VALUE_TYPES = {
+    *(argparse.Namespace, types.SimpleNamespace, uuid.UUID, decimal.Decimal, fractions.Fraction),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
+    *(bool, int, float, str, bytes, tuple, list, dict, frozenset, range, slice),
+    torch.torch_version.TorchVersion,
+}
+_NUMPY_KINDS = "biufcSU"
+_lock = threading.RLock()  # torch has one allowlist for the process.
+
+
+def _is_container(kind: type) -> bool:
+    return kind in (collections.defaultdict, collections.deque) or (
+        kind.__name__ == "AttributeDict" and "lightning" in kind.__module__.partition(".")[0]
+    )
+
+
+class Pickler(pickle.Pickler):
+    """Passes containers their items as arguments, since torch adds items to plain ones only."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if not _is_container(kind):
+            return NotImplemented
+        if kind is collections.deque:
+            return kind, (list(value), value.maxlen)
+        if kind is collections.defaultdict:
+            return kind, (value.default_factory, dict(value))
+        return kind, (dict(value),)
+
+
+class _Unbuilt:
+    """Takes the place of an object that only its own code could build."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class Allowlist:
+    """Serves one load. With `skips_code`, what would need code is left unbuilt, not refused."""
+
+    def __init__(self, *, skips_code: bool = False) -> None:
+        self._skips_code = skips_code
+        self._names: dict[Any, str] = {}
+        self._unbuilt: dict[int, tuple[Any, str]] = {}
+        self._scope: ExitStack | None = None
+
+    @contextmanager
+    def covering(self, file: Any) -> Iterator[None]:
+        with _lock, ExitStack() as self._scope:
+            try:
+                file.seek(0)
+                names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+            except (pickle.UnpicklingError, ValueError, RuntimeError):
+                names = []  # `torch.load` says what is wrong, unless it is told to trust the file.
+            try:
+                self._allow(_Unbuilt)
+                for name in names:
+                    self._entry(name)
+                yield
+            finally:
+                self._scope = None
+
+    def unbuilt_in(self, root: Any) -> str | None:
+        """The name of a class or function that `root` needs, but which the load has skipped."""
+        pending, seen = [root] if self._unbuilt else [], set()
+        while pending:
+            value = pending.pop()
+            if id(value) in self._unbuilt:
+                return self._unbuilt[id(value)][1]
+            if id(value) not in seen and not isinstance(value, type | enum.Enum):
+                seen.add(id(value))
+                pending += _parts(value)
+        return None
+
+    def _allow(self, value: Any, name: str = "\n") -> None:
+        """No pickle can spell the default name, so it can fill such objects but not call them."""
+        assert self._scope is not None
+        name = f"\n{id(value)}" if name == "\n" else name
+        self._scope.enter_context(torch.serialization.safe_globals([(value, name)]))
+
+    def _entry(self, name: str) -> Any:
+        found = _imported(name)
+        if isinstance(found, type) and found in _VALUE_TYPES:
+            self._allow(found, name)
+            return found
+        build = self._builder(name, found)
+        if build is None and not self._skips_code:
+            return None
+
+        def new(cls: type, *arguments: Any, **options: Any) -> Any:
+            if self._scope is None:
+                raise TypeError(f"the checkpoint names {name}; load it with weights_only=False")
+            return build(*arguments) if build else self._skip(name, found)
+
+        stand_in = type(name.rpartition(".")[2], (), {"__new__": new})
+        self._names[stand_in] = name
+        if self._skips_code:
+            self._unbuilt[id(stand_in)] = stand_in, name
+        self._allow(stand_in, name)
+        return stand_in
+
+    def _builder(self, name: str, found: Any) -> Callable[..., Any] | None:
+        """What makes a value of this type from its data alone."""
+        if found is getattr:
+            return self._attribute
+        if name.startswith("numpy."):
+            return self._numpy_builder(name.rpartition(".")[2], found)
+        if not isinstance(found, type):
+            return None
+        if _is_container(found):
+            return lambda *items: found(*items) if _are_items(items) else self._skip(name, found)
+        if issubclass(found, enum.Enum):
+            return lambda value: found(value)
+        if issubclass(found, tuple) and hasattr(found, "_fields"):
+            return lambda *fields: tuple.__new__(found, fields)
+        if dataclasses.is_dataclass(found) and _is_plain(found):
+            self._allow(found)
+            return lambda: object.__new__(found)
+        return None
+
+    def _numpy_builder(self, name: str, found: Any) -> Callable[..., Any] | None:
+        """Arrays of objects are left out: their bytes would be taken for pointers."""
+
+        def dtype(code: str, *flags: Any) -> Any:
+            if not isinstance(code, str) or np.dtype(code).kind not in _NUMPY_KINDS:
+                return self._skip("numpy.dtype", None)
+            self._allow(type(np.dtype(code)))
+            return np.dtype(code, copy=True)
+
+        def array(*ignored: Any) -> Any:
+            self._allow(np.ndarray)
+            return np.empty(0)
+
+        def scalar(kind: Any, data: bytes) -> Any:
+            return found(kind, data) if isinstance(kind, np.dtype) else self._skip(name, None)
+
+        return {"dtype": dtype, "ndarray": array, "_reconstruct": array, "scalar": scalar}.get(name)
+
+    def _attribute(self, owner: Any, attribute: str) -> Any:
+        """This is how a nested class, a method and, in some Pythons, an enum's member are stored."""
+        if isinstance(owner, type) and owner in self._names:
+            name = f"{self._names[owner]}.{attribute}"
+            if isinstance(found := _imported(self._names[owner]), enum.EnumType):
+                if attribute in found.__members__:
+                    return found.__members__[attribute]
+            elif (entry := self._entry(name)) is not None:
+                return entry
+        return self._skip(f"the attribute {attribute}", None)
+
+    def _skip(self, name: str, kind: Any) -> Any:
+        if not self._skips_code:
+            raise pickle.UnpicklingError(f"{name} cannot be rebuilt from data alone")
+        value: Any = _Unbuilt()
+        if isinstance(kind, type) and issubclass(kind, dict | list | collections.deque):
+            value = collections.OrderedDict() if issubclass(kind, dict) else []
+        self._unbuilt[id(value)] = value, name
+        return value
+
+
+def _are_items(arguments: tuple[Any, ...]) -> bool:
+    """Whether `Pickler` wrote these arguments. Python's own adds the items afterwards."""
+    return any(type(argument) in (dict, list) for argument in arguments)
+
+
+def _imported(name: str) -> Any:
+    """What a dotted name means among the modules that the program has imported itself."""
+    parts = name.split(".")
+    for cut in range(len(parts) - 1, 0, -1):
+        if found := sys.modules.get(".".join(parts[:cut])):
+            for part in parts[cut:]:  # `getattr` could make a lazy module import something.
+                found = getattr(found, "__dict__", {}).get(part)
+            return found
+    return None
+
+
+def _is_plain(kind: type) -> bool:
+    restores = getattr(kind, "__setstate__", dataclasses.fields)
+    is_inert = restores.__module__ == "dataclasses" and not hasattr(kind, "__del__")
+    return is_inert and kind.__new__ is object.__new__
+
+
+def _parts(value: Any) -> list[Any]:
+    parts = list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, dict):
+        parts += [*value, *value.values(), getattr(value, "default_factory", None)]
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+        parts += value
+    elif dataclasses.is_dataclass(value):
+        parts += [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return parts

@@ -1,0 +1,116 @@
+"""Writes Lightning's own format, since `load_from_checkpoint` calls `torch.load` by itself."""
+
+import importlib
+import importlib.util
+import sys
+import types
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+import tensorquay as tq
+from tensorquay.integrations.lightning._allowlist import Allowlist, Pickler
+from tensorquay.integrations.lightning._filesystems import Remote, serve_lightning, url_of
+from tensorquay.integrations.lightning._reading import checked_if_archive
+from tensorquay.plugin_api._errors import missing_extra
+from tensorquay.tensor_io._model.tree import Placeholder
+
+# `pytorch_lightning` has a copy of the base class, and accepts no other.
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_HYPERPARAMETERS = (
+    *("hyper_parameters", "hparams_type"),
+    *("datamodule_hyper_parameters", "datamodule_hparams_type"),
+)
+
+
+def _bases() -> list[Any]:
+    names = [name for name in _FABRICS if name in sys.modules]
+    names = names or [it for it in _FABRICS if importlib.util.find_spec(it.partition(".")[0])][:1]
+    if not names:
+        raise missing_extra("CheckpointIO", "lightning", None)
+    return [importlib.import_module(f"{name}.plugins").CheckpointIO for name in names]
+
+
+_Base: Any = _bases()[0]
+
+
+class CheckpointIO(_Base):  # type: ignore[misc]
+    """Saves each checkpoint whole or not at all, and checks it when it is loaded.
+
+    Making one also gives our schemes to the calls that Lightning makes to fsspec in this process.
+    """
+
+    def __init__(self) -> None:
+        for base in _bases():
+            base.register(CheckpointIO)
+        serve_lightning()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        CheckpointIO.__init__(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))  # Unlike None, an empty dict makes a spawned rank call the above.
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        pickling = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
+        with Remote(**storage_options or {}).open(url_of(path), "wb") as file:
+            output = _Output(file)
+            try:
+                torch.save(checkpoint, output, pickle_module=pickling)
+            finally:
+                if output.failure is not None:
+                    raise output.failure from None
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        url, allowlist = url_of(path), Allowlist(skips_code=weights_only is not False)
+        with checked_if_archive(tq.open(url, "rb"), url, allowlist) as file:
+            checkpoint: dict[str, Any] = torch.load(
+                file, map_location or "cpu", weights_only=weights_only, mmap=False
+            )
+        for key in _HYPERPARAMETERS if isinstance(checkpoint, dict) else ():
+            if key in checkpoint:  # A resumed module has its own, and Lightning ignores these.
+                checkpoint[key] = _with_placeholders(checkpoint[key], allowlist)
+        if name := allowlist.unbuilt_in(checkpoint):
+            raise tq.FailedPreconditionError(
+                f"this checkpoint holds {name}, which only code can rebuild. If you trust the "
+                "file, pass weights_only=False, or list it with torch.serialization.add_safe_globals",
+                url=url,
+            )
+        return checkpoint
+
+    def remove_checkpoint(self, path: Any) -> None:
+        with suppress(tq.NotFoundError):
+            tq.fs.rmtree(url_of(path))  # Sharded strategies write a folder.
+
+
+class _Output:
+    """Keeps the error of a failed write, which torch replaces with one about its own archive."""
+
+    def __init__(self, file: Any) -> None:
+        self.flush = file.flush
+        self.failure: BaseException | None = None
+        self._file = file
+
+    def write(self, data: Any) -> int:
+        if self.failure is None:
+            try:
+                self._file.write(data)
+            except BaseException as error:
+                self.failure = error
+                raise
+        return len(data)
+
+
+def _with_placeholders(values: Any, allowlist: Allowlist) -> Any:
+    def replaced(value: Any) -> Any:
+        return Placeholder(name) if (name := allowlist.unbuilt_in(value)) else value
+
+    if type(values) is dict:
+        return {key: replaced(value) for key, value in values.items()}
+    return replaced(values)

@@ -1,0 +1,335 @@
+"""What `test_lightning.py` runs, each function in a new process."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import functools
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import fsspec
+import lightning
+import numpy as np
+import pytest
+import pytorch_lightning
+import s3fs
+import torch
+from lightning.fabric.utilities import AttributeDict
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+import tensorquay as tq
+from tensorquay.integrations.fsspec import register
+from tensorquay.integrations.lightning import CheckpointIO
+
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+STEPS_PER_EPOCH = 4
+
+
+class Training:
+    """It stores the random state as the docs say, since Lightning does not."""
+
+    def __init__(self, **hyperparameters):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 1))
+        self.steps_run, self.kill_at, self.random_states = 0, None, None
+
+    def training_step(self, batch):
+        if self.global_step == self.kill_at:
+            self.trainer.strategy.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.steps_run += 1
+        self.log("score", float([3, 1, 2, 4][self.current_epoch]))
+        return self.net(batch).square().mean()
+
+    def test_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def on_save_checkpoint(self, checkpoint):
+        states = self.all_gather(torch.get_rng_state()).view(self.trainer.world_size, -1)
+        checkpoint["random_states"] = states
+
+    def on_load_checkpoint(self, checkpoint):
+        self.random_states = checkpoint["random_states"]
+
+    def on_train_start(self):
+        if self.random_states is not None:
+            torch.set_rng_state(self.random_states[self.global_rank].clone())
+
+
+class Model(Training, lightning.LightningModule):
+    pass
+
+
+class OldModel(Training, pytorch_lightning.LightningModule):
+    pass
+
+
+def batches():
+    rows = torch.linspace(-1, 1, 32 * STEPS_PER_EPOCH).view(-1, 4)
+    return torch.utils.data.DataLoader(rows, batch_size=8, generator=torch.Generator())
+
+
+def trainer(epochs, *callbacks, package=lightning, **options):
+    options = {"logger": False, **options}
+    options["plugins"] = options.get("plugins", [CheckpointIO()])
+    return package.Trainer(max_epochs=epochs, callbacks=list(callbacks), **QUIET, **options)
+
+
+def fit(url, epochs, model=None, ckpt_path="last", **options):
+    plugin, model = CheckpointIO(), model or Model()
+    saver = ModelCheckpoint(url, save_last=True)
+    trainer(epochs, saver, **{"plugins": [plugin], **options}).fit(
+        model, batches(), ckpt_path=ckpt_path
+    )
+    return model
+
+
+def train(url, kill_at=None):
+    """The callback is made before the plugin, so it starts out with s3fs."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    model = Model(arguments=argparse.Namespace(data=Path("data")), activation=nn.ReLU)
+    model.kill_at = kill_at
+    saver = ModelCheckpoint(url, save_last=True)
+    ddp = DDPStrategy(cluster_environment=LightningEnvironment()) if size > 1 else "auto"
+    fitter = trainer(3, saver, devices=size, strategy=ddp, use_distributed_sampler=False)
+    fitter.fit(model, batches(), ckpt_path="last")
+    return model.steps_run, [value.numpy().tobytes() for value in model.state_dict().values()]
+
+
+def resume_on_other_schemes(bucket, plugin_folder):
+    sys.path.append(plugin_folder)
+    import tensorquay_sqlite
+
+    tq.register_filesystem("shelf", tensorquay_sqlite.PLUGIN)
+    lake = {"protocol": "s3", "root": f"{bucket}/lake"}
+    tq.configure(filesystems={"lake": lake, "shelf": {"database": "shelf.db"}})
+    urls = ["lake://run", "shelf://run", "memory:///run", f"s3://{bucket}/a b=[1]/", "local/run"]
+    for url in urls:
+        assert fit(url, 1).steps_run == STEPS_PER_EPOCH, url
+        assert fit(url, 2).steps_run == STEPS_PER_EPOCH, url
+        assert tq.fs.listdir(url) == ["epoch=1-step=8.ckpt", "last.ckpt"], url
+        root = f"{url.rstrip('/')}/root"
+        for epochs in (1, 2):
+            plugin, model = CheckpointIO(), Model()
+            saver = ModelCheckpoint(save_last=True)
+            fitter = trainer(epochs, saver, plugins=[plugin], default_root_dir=root)
+            fitter.fit(model, batches(), ckpt_path="last")
+            assert model.steps_run == STEPS_PER_EPOCH, url
+        logger = lightning.pytorch.loggers.CSVLogger(root, flush_logs_every_n_steps=1)
+        trainer(1, logger=logger, log_every_n_steps=1).fit(Model(), batches())
+        with tq.open(f"{root}/lightning_logs/version_0/metrics.csv") as file:
+            assert len(file.readlines()) == 1 + STEPS_PER_EPOCH, url
+    register("lake")
+    assert fit("lake://run", 3).steps_run == STEPS_PER_EPOCH
+
+
+def keep_the_best(url):
+    plugin, model = CheckpointIO(), Model()
+    saver = ModelCheckpoint(url, "{epoch}-{score:.1f}", "score", save_top_k=2, save_last=True)
+    fitter = trainer(3, saver, plugins=[plugin])
+    fitter.fit(model, batches())
+    assert tq.fs.listdir(url) == ["epoch=1-score=1.0.ckpt", "epoch=2-score=2.0.ckpt", "last.ckpt"]
+    fitter.test(model, batches(), ckpt_path="best")
+    best = Model.load_from_checkpoint(f"{url}/epoch=1-score=1.0.ckpt")
+    assert torch.equal(best.net[0].weight, model.net[0].weight)
+
+    fit(url, 1, ckpt_path=None)
+    assert "last-v1.ckpt" in tq.fs.listdir(url)
+    assert fit(url, 2).steps_run == STEPS_PER_EPOCH
+    assert fit(url, 4, ckpt_path=f"{url}/last.ckpt").steps_run == STEPS_PER_EPOCH
+
+
+def link_the_last():
+    for epochs in (2, 3):
+        model, saver = Model(), ModelCheckpoint("run", save_last="link")
+        trainer(epochs, saver).fit(model, batches(), ckpt_path="last")
+    assert model.steps_run == STEPS_PER_EPOCH
+    assert os.readlink("run/last.ckpt") == "epoch=2-step=12.ckpt"
+    CheckpointIO().remove_checkpoint("run/last.ckpt")
+    assert "epoch=2-step=12.ckpt" in os.listdir("run")
+
+
+class Color(enum.Enum):
+    RED = "red"
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    @dataclasses.dataclass(slots=True)
+    class Inner:
+        color: Color
+
+    width: int
+    inner: Inner
+
+    def __post_init__(self):
+        Path("constructed").touch()
+
+
+class Options(dict):
+    def __setstate__(self, state):
+        Path("restored").touch()
+
+
+def data_values():
+    return {
+        "arguments": argparse.Namespace(rate=np.float64(0.1), folder=Path("/data")),
+        "config": Config(3, Config.Inner(Color.RED)),
+        "nested": AttributeDict(span=Span(1, 2), day=datetime.date(2020, 1, 2)),
+        "containers": [collections.deque([1], 3), collections.defaultdict(list, a=[1])],
+        "others": [frozenset({1}), torch.bfloat16, torch.__version__, range(3)],
+    }
+
+
+def save_hyperparameters(url):
+    options = Options(a=1)
+    options.note = "text"
+    code = {"kind": nn.ReLU, "function": functools.partial(torch.add, 1), "options": options}
+    fit(f"{url}/data", 1, Model(**data_values(), array=np.arange(3)))
+    fit(f"{url}/code", 1, Model(**data_values(), **code, module=nn.Linear(2, 2)))
+
+
+def load_hyperparameters(url):
+    plugin, allowed = CheckpointIO(), torch.serialization.get_safe_globals()
+    loaded = dict(Model.load_from_checkpoint(f"{url}/data/last.ckpt").hparams)
+    with pytest.raises(pickle.UnpicklingError, match="weights_only"):
+        Model.load_from_checkpoint(f"{url}/code/last.ckpt")
+    skipped = plugin.load_checkpoint(f"{url}/code/last.ckpt")["hyper_parameters"]
+    assert skipped["kind"].type_name == "torch.nn.modules.activation.ReLU"
+    assert fit(f"{url}/code", 2, Model(kind=nn.ReLU)).steps_run == STEPS_PER_EPOCH
+    assert {"constructed", "restored"}.isdisjoint(os.listdir())
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+    assert loaded.pop("array").tolist() == [0, 1, 2]
+    assert repr(loaded) == repr(data_values())
+    assert loaded == data_values()
+    trusted = Model.load_from_checkpoint(f"{url}/code/last.ckpt", weights_only=False)
+    assert trusted.hparams.kind is nn.ReLU
+
+
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def refuse_code():
+    plugin = CheckpointIO()
+    calls = [Calls(exec, "open('ran', 'w')"), Calls(Path.touch, Path("ran")), Calls(Config, 1, 2)]
+    for call in calls:
+        torch.save({"callbacks": [call], "hyper_parameters": {"a": call}}, "a.ckpt")
+        with pytest.raises((tq.FailedPreconditionError, TypeError)):
+            plugin.load_checkpoint("a.ckpt")
+        with pytest.raises((pickle.UnpicklingError, TypeError)):
+            Model.load_from_checkpoint("a.ckpt")
+    assert {"ran", "constructed"}.isdisjoint(os.listdir())
+    torch.save({"callbacks": calls[0]}, "a.ckpt")
+    with pytest.raises(tq.FailedPreconditionError, match=r"builtins\.exec.*weights_only=False"):
+        plugin.load_checkpoint("a.ckpt")
+    plugin.load_checkpoint("a.ckpt", weights_only=False)
+    assert os.path.exists("ran")
+
+
+def load_old_files():
+    model = Model(arguments=argparse.Namespace(a=1), nested=AttributeDict(a=1))
+    trainer(1, ModelCheckpoint("old", save_last=True), plugins=[]).fit(model, batches())
+    assert fit("old", 2).steps_run == STEPS_PER_EPOCH
+    torch.save({"a": torch.ones(2)}, "legacy.ckpt", _use_new_zipfile_serialization=False)
+    assert CheckpointIO().load_checkpoint("legacy.ckpt")["a"].tolist() == [1, 1]
+
+
+def load_damaged(url):
+    weights = fit(url, 1).net[0].weight.detach().numpy().tobytes()
+    with tq.open(f"{url}/last.ckpt", "rb") as file:
+        sound = file.read()
+    for damaged in (
+        sound.replace(weights, weights[::-1]),
+        sound.replace(b"global_step", b"global_stop"),
+        sound[:-40],
+    ):
+        for path in (f"{url}/last.ckpt", "local.ckpt"):
+            with tq.open(path, "wb") as file:
+                file.write(damaged)
+            with pytest.raises(tq.DataLossError, match="damaged"):
+                Model.load_from_checkpoint(path, weights_only=False)
+        with pytest.raises(tq.DataLossError, match=r"last\.ckpt"):
+            fit(url, 2)
+
+
+def error_of(job, **arguments):
+    tq.configure(io={"retries": 0})
+    with pytest.raises(tq.Error) as caught:
+        globals()[job](**arguments)
+    return caught.value
+
+
+def save_large(url, value):
+    CheckpointIO().save_checkpoint({"a": torch.full((6 << 20,), float(value))}, url)
+
+
+def load_large(url):
+    return CheckpointIO().load_checkpoint(url)["a"].unique().tolist()
+
+
+def use_other_front_ends(url):
+    fit(f"{url}/async", 1, plugins=[AsyncCheckpointIO(CheckpointIO())])
+    assert fit(f"{url}/async", 2).steps_run == STEPS_PER_EPOCH
+
+    for epochs in (1, 2):
+        model = OldModel()
+        saver = pytorch_lightning.callbacks.ModelCheckpoint(f"{url}/old", save_last=True)
+        trainer(epochs, saver, package=pytorch_lightning).fit(model, batches(), ckpt_path="last")
+        assert model.steps_run == STEPS_PER_EPOCH
+
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO()])
+    saved, restored = nn.Linear(2, 2), nn.Linear(2, 2)
+    fabric.save(f"{url}/fabric.ckpt", {"model": saved, "color": Color.RED})
+    assert fabric.load(f"{url}/fabric.ckpt", {"model": restored}) == {"color": Color.RED}
+    assert torch.equal(saved.weight, restored.weight)
+
+
+def pickle_the_plugin():
+    return pickle.dumps(CheckpointIO())
+
+
+def use_fsspec_beside(url, plugin):
+    assert type(ModelCheckpoint(url)._fs) is s3fs.S3FileSystem
+    pickle.loads(bytes.fromhex(plugin))  # This is how a spawned rank gets it.
+    assert type(pickle.loads(pickle.dumps(ModelCheckpoint(url)))._fs) is not s3fs.S3FileSystem
+    assert type(fsspec.filesystem("s3")) is s3fs.S3FileSystem
+    assert type(fsspec.filesystem("file")) is fsspec.implementations.local.LocalFileSystem
+
+    class Derived(fsspec.get_filesystem_class("s3")):
+        pass
+
+    assert isinstance(Derived(), s3fs.S3FileSystem)
+    assert type(Derived()) is Derived
+    with fsspec.open("memory://a", "wb") as file:
+        file.write(b"text")
+    assert fsspec.filesystem("memory").cat("a") == b"text"
+    assert not tq.fs.exists("memory://a")
+    with tq.open(f"fsspec+{url}/a", "w") as file:
+        file.write("text")
+    assert tq.fs.listdir(url) == ["a"]
