@@ -40,7 +40,9 @@ def divert(protocol: str, filesystem: type, packages: Collection[str]) -> None:
             return chosen()(*arguments, **options)
 
         def __getattribute__(cls, name: str) -> Any:
-            if _switches.get(protocol) is cls and (name == "__mro__" or name[:2] != "__"):
+            # After a fork fsspec resets each class's own attributes, which must import nothing.
+            is_own = name.startswith("__") or name in super().__getattribute__("__dict__")
+            if _switches.get(protocol) is cls and (name == "__mro__" or not is_own):
                 return getattr(chosen(), name)
             return super().__getattribute__(name)
 

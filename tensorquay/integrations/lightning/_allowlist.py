@@ -1,4 +1,4 @@
-"""Lets `torch.load(weights_only=True)` rebuild hyperparameters, and still run no code of the file's.
+"""Lets `torch.load(weights_only=True)` rebuild hyperparameters, and still run no file's code.
 
 torch calls whatever is on its allowlist with the file's arguments. So only value types are listed
 as themselves. Every other name is listed as a stand-in, and nothing is imported for it.
@@ -99,10 +99,10 @@ class Allowlist:
                 pending += _parts(value)
         return None
 
-    def _allow(self, value: Any, name: str = "\n") -> None:
-        """No pickle can spell the default name, so it can fill such objects but not call them."""
+    def _allow(self, value: Any, name: str = "") -> None:
+        """No pickle can spell a name with a newline, so it may fill that type but not call it."""
         assert self._scope is not None
-        name = f"\n{id(value)}" if name == "\n" else name
+        name = name or f"\n{id(value)}"
         self._scope.enter_context(torch.serialization.safe_globals([(value, name)]))
 
     def _entry(self, name: str) -> Any:
@@ -164,7 +164,7 @@ class Allowlist:
         return {"dtype": dtype, "ndarray": array, "_reconstruct": array, "scalar": scalar}.get(name)
 
     def _attribute(self, owner: Any, attribute: str) -> Any:
-        """This is how a nested class, a method and, in some Pythons, an enum's member are stored."""
+        """A nested class, a method and, in some Pythons, an enum's member are stored so."""
         if isinstance(owner, type) and owner in self._names:
             name = f"{self._names[owner]}.{attribute}"
             if isinstance(found := _imported(self._names[owner]), enum.EnumType):

@@ -28,7 +28,7 @@ def _bases() -> list[Any]:
     names = [name for name in _FABRICS if name in sys.modules]
     names = names or [it for it in _FABRICS if importlib.util.find_spec(it.partition(".")[0])][:1]
     if not names:
-        raise missing_extra("CheckpointIO", "lightning", None)
+        raise missing_extra("CheckpointIO", "lightning", "lightning")
     return [importlib.import_module(f"{name}.plugins").CheckpointIO for name in names]
 
 
@@ -79,7 +79,7 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         if name := allowlist.unbuilt_in(checkpoint):
             raise tq.FailedPreconditionError(
                 f"this checkpoint holds {name}, which only code can rebuild. If you trust the "
-                "file, pass weights_only=False, or list it with torch.serialization.add_safe_globals",
+                "file, pass weights_only=False, or use torch.serialization.add_safe_globals",
                 url=url,
             )
         return checkpoint

@@ -318,6 +318,9 @@ def use_fsspec_beside(url, plugin):
     assert type(ModelCheckpoint(url)._fs) is s3fs.S3FileSystem
     pickle.loads(bytes.fromhex(plugin))  # This is how a spawned rank gets it.
     assert type(pickle.loads(pickle.dumps(ModelCheckpoint(url)))._fs) is not s3fs.S3FileSystem
+    if (child := os.fork()) == 0:
+        os._exit("gcsfs" in sys.modules)
+    assert os.waitpid(child, 0)[1] == 0
     assert type(fsspec.filesystem("s3")) is s3fs.S3FileSystem
     assert type(fsspec.filesystem("file")) is fsspec.implementations.local.LocalFileSystem
 
