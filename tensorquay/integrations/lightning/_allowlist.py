@@ -200,7 +200,7 @@ def _imported(name: str) -> Any:
     return None
 
 
-def _is_plain(kind: type) -> bool:
+def _is_plain(kind: Any) -> bool:
     restores = getattr(kind, "__setstate__", dataclasses.fields)
     is_inert = restores.__module__ == "dataclasses" and not hasattr(kind, "__del__")
     return is_inert and kind.__new__ is object.__new__

@@ -114,7 +114,9 @@ class Local(LocalFileSystem):  # type: ignore[misc]
         return tq.fs.exists(url) if url else bool(super().exists(path, **options))
 
     def ls(self, path: Any, detail: bool = False, **options: Any) -> Any:
-        return (Remote() if _is_remote(path) else super()).ls(path, detail, **options)
+        if _is_remote(path):
+            return Remote().ls(path, detail)
+        return super().ls(path, detail, **options)
 
     def modified(self, path: Any) -> Any:
         """Only the search for the last checkpoint calls this."""

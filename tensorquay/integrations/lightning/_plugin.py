@@ -47,7 +47,7 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         serve_lightning()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         CheckpointIO.__init__(self)
 
     def __getstate__(self) -> dict[str, Any]:
