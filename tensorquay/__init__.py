@@ -60,6 +60,7 @@ from tensorquay.plugin_api._tables import (
     WriteOptions,
 )
 from tensorquay.tensor_io._api.load import load
+from tensorquay.tensor_io._api.matching import MismatchWarning
 from tensorquay.tensor_io._api.save import save, save_async
 from tensorquay.tensor_io._ranks.coordinator import Coordinator
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
@@ -94,6 +95,7 @@ __all__ = [
     "FilesystemOps",
     "InternalError",
     "InvalidArgumentError",
+    "MismatchWarning",
     "NotFoundError",
     "OutOfRangeError",
     "PerRank",

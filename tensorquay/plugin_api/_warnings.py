@@ -7,11 +7,15 @@ from tensorquay.plugin_api._redaction import redact
 from tensorquay.plugin_api._shortening import shorten
 
 
-def warn(message: str, category: type[Warning] = UserWarning, *, stacklevel: int) -> None:
+def warn(
+    message: str, category: type[Warning] = UserWarning, *, stacklevel: int, **attributes: object
+) -> None:
     """Goes past `stacklevel` to the user's line, since Python shows a text once for a line."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and (
         level <= stacklevel or str(frame.f_globals.get("__name__")).startswith("tensorquay.")
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(shorten(redact(message)), category, stacklevel=level)
+    warning = category(shorten(redact(message)))
+    vars(warning).update(attributes)
+    warnings.warn(warning, stacklevel=level)

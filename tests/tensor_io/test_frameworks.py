@@ -95,8 +95,6 @@ def test_into_fills_parameters_in_place(tmp_path, torch):
     tq.save(tmp_path, saved.state_dict())
     tq.load(tmp_path, into=dict(fresh.named_parameters()))
     assert_same(fresh.state_dict(), saved.state_dict())
-    with pytest.raises(tq.InvalidArgumentError, match="state_dict"):
-        tq.load(tmp_path, into=fresh)
 
 
 def test_tensors_that_have_no_plain_values_are_refused(tmp_path, torch, jax):

@@ -152,7 +152,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         plan = ReadPlan(checkpoint._source)
         for entry, destination, ranges in reads.values():
             plan.add(entry, destination, ranges)
-        restore.skip_other_ranks_rows(plan, [target.nbytes for target in targets])
+        plan.skip_other_ranks_rows([target.nbytes for target in targets])
         plan.run(bulk=True)
         casts.warn()
 

@@ -1,102 +1,224 @@
-"""Matches the user's existing tensors with a checkpoint's, to fill them in place."""
+"""`into=`: matches existing tensors, modules and optimizers with a checkpoint, to fill them."""
 
 import gc
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, is_of_another_world, slashed
+from tensorquay.tensor_io._api.fills import Fills, MisfitError, Target
+from tensorquay.tensor_io._api.matching import Matcher, Mismatches
 from tensorquay.tensor_io._api.overlap import overlaps
-from tensorquay.tensor_io._frameworks import Footprint, footprint_of, framework_of
-from tensorquay.tensor_io._model.index import CheckpointIndex, Entry, FlatTree, Shape
-from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, leaf_name
-from tensorquay.tensor_io._ranks.restore import RankView, skip_other_ranks_rows
-from tensorquay.tensor_io._read.casts import Casts
+from tensorquay.tensor_io._api.renaming import items_of
+from tensorquay.tensor_io._frameworks import Placement, framework_of
+from tensorquay.tensor_io._frameworks.stateful import (
+    Commit,
+    is_fresh_optimizer_state,
+    is_stateful,
+    match_stateful,
+)
+from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
+from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, leaf_name, tensor_refs
+from tensorquay.tensor_io._ranks.restore import with_tensors
 from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._read.materialize import LoadOptions, warn_of_rank_parts
-from tensorquay.tensor_io._read.planner import ReadPlan
-from tensorquay.tensor_io._state.leaves import PerRank, division_of, is_divided
+from tensorquay.tensor_io._state.leaves import PerRank, is_divided
 from tensorquay.tensor_io._state.split import StateWalker
 
 # These lead to the whole program, and not to what an object holds.
 _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, TensorHandle)
 
 
-def plan_into(
-    plan: ReadPlan,
-    casts: Casts,
-    into: Any,
-    index: CheckpointIndex,
-    chosen: Collection[str],
-    options: LoadOptions,
-    url: object,
-    view: RankView,
-) -> dict[str, Any]:
-    """Plans the reads and returns the user's tensors by name, or lists every mismatch."""
-    for name in chosen:
-        index.entries[name].require_readable()
-    found = _Destinations(into, view)
-    tensors, problems = found.tensors, found.problems
-    fills = _Fills(plan, casts, options)
-    for name, tensor in tensors.items():
-        try:
-            if name not in chosen:
-                known = name in index.entries
-                raise TypeError("names= leaves it out" if known else "it is not in the checkpoint")
-            fills.add(name, tensor, index.entries[name])
-        except TypeError as problem:
-            problems.append(f"{name!r}: {problem}")
-    for name, other in overlaps(fills.footprints):
-        shared = "its elements share memory" if name == other else f"it overlaps {other!r}"
-        problems.append(f"{name!r}: {shared}, so one value would overwrite another")
-    problems += [
-        f"{name!r}: it is missing from into=" for name in _left_out(tensors, index, chosen)
-    ]
-    if problems:
-        raise InvalidArgumentError(
-            "into= does not match the checkpoint, so nothing was filled: " + "; ".join(problems),
-            url=str(url),
-            payload={"mismatches": problems},
-        )
-    if any(map(is_divided, tensors.values())):
-        skip_other_ranks_rows(plan, fills.box_sizes)
-    warn_of_rank_parts(index.entries, tensors)
-    return tensors
+class Into(Matcher, StateWalker):
+    """Collects the targets, then checks and plans them all, and at last hands out the state."""
 
+    def __init__(
+        self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions, rank: int
+    ) -> None:
+        Matcher.__init__(self, chosen, mismatches, "into=")
+        StateWalker.__init__(self, rank)
+        self.device, self.dtype = options.device, options.dtype
+        self.given: dict[str, Any] = {}
+        """The tensors that are filled, by their stored names."""
+        self.placements: dict[str, Placement] = {}
+        """For the new tensors that an object needs in its own framework."""
+        self._wanted: dict[str, tuple[Any, Hashable, bool]] = {}
+        self._commits: list[Commit] = []
+        self._objects: list[tuple[str, Any]] = []
+        self._containers: list[str] = []
+        self._trees: list[tuple[str, Any]] = []
+        self._tied: dict[str, Any] = {}
+        """The targets that the file lacks, but that are filled through a tie."""
 
-class _Destinations(StateWalker):
-    """The tensors in `into=` by name, and what is wrong with its other leaves."""
+    def match(self, into: Any, fills: Fills, *, strict: bool, world_size: int) -> None:
+        self.add_tree("", into)
+        in_trees = list(self._wanted)
+        self._commits = match_stateful(list(self._objects), self)
+        self._plan(fills)
+        for name, other in overlaps(fills.footprints):
+            shared = "its elements share memory" if name == other else f"it overlaps {other!r}"
+            self.refuse(name, f"{shared}, so one value would overwrite another")
+        for name, tree in self._trees:
+            self._check_fresh_optimizers(tree, name and f"{name}/", world_size)
+        self.expect_only_claimed(self._beside(in_trees))
+        for name in self._containers:
+            self.expect_only_claimed(self._inside(name))
+        self.conclude("filled", strict=strict)
+        if any(map(is_divided, self.given.values())):
+            fills.plan.skip_other_ranks_rows(fills.box_sizes)
+        warn_of_rank_parts(self.chosen.entries, self.given)
 
-    def __init__(self, into: Any, view: RankView) -> None:
-        super().__init__(view.rank)
-        self._view = view
-        self.tensors: dict[str, Any] = {}
-        self.problems: list[str] = []
-        self.walk(into)
+    def finish(self, kept: Chosen, tensors: dict[str, Any]) -> Any:
+        """Takes what is left of the stored state without `left_out`, and all of its tensors."""
+        unfit = set(self._mismatches.mismatched)
+
+        def loaded(name: str) -> Any:
+            if (found := self.find(name)) in tensors:
+                return tensors[found]
+            if found is None or name in unfit or self.left_out & set(self.chosen.leaves(found)):
+                raise KeyError(name)
+            return with_tensors(self.chosen.node(found), tensors)
+
+        for commit in self._commits:
+            commit(loaded)
+        state = kept.state(tensors)
+        for name, tensor in self._tied.items():
+            _insert(state, name, tensor)
+        return state
+
+    def claim(self, name: str, framework: str | None = None, device: Any = None) -> Any:
+        if (node := self.stored(name)) is ABSENT:
+            return None
+        for ref in tensor_refs(node) if framework else ():
+            # Another tool's file does not say which framework its tensors are of.
+            kind = ref.kind if framework in self._saved_frameworks else str(framework)
+            entry = self.chosen.entries[ref.name]
+            self.placements[ref.name] = Placement(entry.shape, entry.dtype, kind, device)
+        return node
+
+    @cached_property
+    def _saved_frameworks(self) -> set[str]:
+        return {kind.partition(".")[0] for kind in set(self.chosen.kinds.values())}
+
+    def claim_container(self, name: str) -> None:
+        self._containers.append(name)
+
+    def entry(self, node: Any) -> Entry | None:
+        return self.chosen.entries[node.name] if type(node) is TensorRef else None
+
+    def add_tensor(
+        self, name: str, tensor: Any, *, tie: Hashable = None, casts: bool = False
+    ) -> None:
+        if name in self._wanted:
+            self.refuse(name, "two tensors have this name")
+        self._wanted[name] = tensor, tie, casts
+
+    def add_tree(self, name: str, tree: Any) -> None:
+        self._trees.append((name, tree))
+        self.walk(tree, (name,) if name else ())
 
     def _on_tensor(self, path: Path, name: str, leaf: Any) -> None:
         if isinstance(leaf, TensorHandle):  # It has no memory to fill.
             self._on_value(path, leaf)
-            return
-        if name in self.tensors:
-            self.problems.append(f"{name!r}: two tensors have this name")
-        self.tensors[name] = leaf
+        else:
+            self.add_tensor(name, leaf)
 
     def _on_per_rank(self, path: Path, name: str, leaf: PerRank, value_path: Path) -> None:
-        if leaf.values is None and name not in self._view.from_other_world_size:
+        if leaf.values is None and not is_of_another_world(self.chosen.node(name)):
             self.walk(leaf.value, value_path)
 
     def _on_value(self, path: Path, leaf: Any) -> None:
+        name, kind = leaf_name(path) if path else "", type(leaf).__name__
         # Enter even the containers that `save` refuses, or their tensors would stay unfilled.
         if isinstance(leaf, Mapping | list | tuple):
             self.walk(dict(leaf) if isinstance(leaf, Mapping) else list(leaf), path)
-        elif not path or hasattr(leaf, "state_dict"):
-            self.problems.append(f"a {type(leaf).__name__} cannot be filled; pass its state_dict()")
+        elif is_stateful(leaf):
+            self._objects.append((name, leaf))
+        elif hasattr(leaf, "state_dict"):
+            self.refuse(name, f"a {kind} cannot be filled; pass its state_dict()")
+        elif not path:
+            self.refuse(name, f"a {kind} cannot be filled; use like= to make a new one")
         elif _holds_tensors(leaf):
-            self.problems.append(
-                f"{leaf_name(path)!r}: the tensors inside a {type(leaf).__name__} cannot be "
-                "filled; pass them in a dict or a list"
+            self.refuse(
+                name,
+                f"the tensors inside a {kind} cannot be filled; pass them in a dict or a list, "
+                "or use like=",
             )
+
+    def _plan(self, fills: Fills) -> None:
+        targets: list[tuple[str, str | None, Target]] = []
+        for name, (tensor, tie, casts) in self._wanted.items():
+            if (found := self.find(name)) is not None:
+                self.claimed.add(found)
+            try:
+                targets.append((name, found, Target(name, tensor, tie, casts=casts)))
+            except TypeError as problem:
+                self.refuse(name, str(problem))
+        stored_ties = {target.tie for _, found, target in targets if found is not None} - {None}
+        for name, found, target in targets:
+            if found is None and target.tie not in stored_ties:
+                self.miss(name)
+            elif found is not None and found not in self.left_out:
+                self._plan_one(name, found, target, fills)
+        for name, found, target in targets:
+            if found is None and (first := fills.filled(target.tie)) is not None:
+                self._tied[name] = first if target.casts else target.tensor
+
+    def _plan_one(self, name: str, found: str, target: Target, fills: Fills) -> None:
+        try:
+            if found not in self.chosen.kinds:
+                raise MisfitError("it is a tensor, and the stored one is not")
+            if found in self.given:
+                raise TypeError(f"another tensor is filled from {found!r} too")
+            self.given[found] = fills.add(name, target, self.chosen.entries[found])
+        except MisfitError as problem:
+            self.mismatch(name, str(problem))
+        except TypeError as problem:
+            self.refuse(name, str(problem))
+
+    def _beside(self, names: Iterable[str]) -> Iterable[str]:
+        """The tensors of the containers in `into=`. A container left out whole is loaded anew."""
+        if type(self.chosen.tree) is FlatTree:
+            return self.chosen.kinds
+        containers = {name.rpartition("/")[0] for name in names}
+        return (name for name in self.chosen.kinds if name.rpartition("/")[0] in containers)
+
+    def _inside(self, name: str) -> Iterable[str]:
+        if (found := self.find(name)) is not None:
+            return self.chosen.leaves(found)
+        prefix = f"{slashed(name)}/"
+        return (leaf for leaf in self.chosen.leaves() if slashed(leaf).startswith(prefix))
+
+    def _check_fresh_optimizers(self, node: Any, name: str, world_size: int) -> None:
+        """Its state would be loaded whole, and its next step would mix that with DTensors."""
+        if not is_fresh_optimizer_state(node):
+            for key, item in items_of(node):
+                if items_of(item):
+                    self._check_fresh_optimizers(item, f"{name}{key}/", world_size)
+            return
+        stored = tensor_refs(self.chosen.node(f"{name}state"))
+        entries = [self.chosen.entries[ref.name] for ref in stored]
+        divided, whole = set(), set()
+        for stored_name, tensor in self.given.items():
+            (divided if is_divided(tensor) else whole).add(self.chosen.entries[stored_name].shape)
+        was_divided = {it.shape for it in entries if len(it.pieces) > 1 and world_size > 1}
+        if was_divided - whole or divided & {entry.shape for entry in entries if entry.shape}:
+            self.refuse(
+                name.removesuffix("/"),
+                "this optimizer has taken no step, so its state_dict() does not say how to shard "
+                "its state; pass the optimizer itself",
+            )
+
+
+def _insert(state: Any, name: str, value: Any) -> None:
+    """Adds a name to the innermost dict that it leads to."""
+    while isinstance(state, dict):
+        head, separator, rest = name.partition("/")
+        if not separator or head not in state:
+            state[name] = value
+            return
+        state, name = state[head], rest
 
 
 def _holds_tensors(leaf: Any) -> bool:
@@ -118,49 +240,3 @@ def _holds_tensors(leaf: Any) -> bool:
 def _is_numpy_generator(found: Any) -> bool:
     """It keeps its seed in an array, which nobody means to fill."""
     return str(type(found).__module__).startswith("numpy.random.")
-
-
-class _Fills:
-    """Plans the reads of one tensor after another, and notes which memory each will fill."""
-
-    def __init__(self, plan: ReadPlan, casts: Casts, options: LoadOptions) -> None:
-        self._plan, self._casts, self._options = plan, casts, options
-        self._filled_from: dict[Hashable, tuple[Entry, Shape]] = {}
-        self.footprints: list[tuple[str, Footprint]] = []
-        self.box_sizes: list[int] = []
-
-    def add(self, name: str, tensor: Any, entry: Entry) -> None:
-        """Raises TypeError with the mismatch."""
-        shape, local, boxes = division_of(tensor) if is_divided(tensor) else (None, tensor, None)
-        if (framework := framework_of(local)) is None:
-            raise TypeError(f"a {type(local).__name__} cannot be filled")
-        have, _, memory = framework.describe(name, local)
-        if shape is None or boxes is None:
-            shape, boxes = have.shape, [((), tensor)]
-        dtype = self._options.dtype_for(entry)
-        if (shape, have.dtype) != (entry.shape, dtype):
-            raise TypeError(f"it is {have.dtype} {shape}, and the stored one {dtype} {entry.shape}")
-        if self._options.dtype is not None:
-            self._casts.note_if_quantized(name, entry)
-        origin = entry, boxes[0][0] if boxes else ()
-        if memory in self._filled_from:
-            if self._filled_from[memory] != origin:
-                other = self._filled_from[memory][0].name
-                raise TypeError(f"it is tied to {other!r}, but they are stored apart")
-            return
-        if memory is not None:
-            self._filled_from[memory] = origin
-        for start, box in boxes:
-            ranges = tuple(range(at, at + n) for at, n in zip(start, box.shape, strict=False))
-            destination = framework.destination(box)
-            self._plan.add(entry, self._casts.into(name, entry, destination, dtype), ranges or None)
-            self.footprints.append((name, footprint_of(destination)))
-            self.box_sizes.append(have.nbytes // len(boxes))
-
-
-def _left_out(given: Collection[str], index: CheckpointIndex, chosen: Collection[str]) -> list[str]:
-    """The tensors missing from containers in `into=`. A container left out whole is loaded anew."""
-    if type(index.tree) is FlatTree:
-        return [name for name in chosen if name not in given]
-    containers = {name.rpartition("/")[0] for name in given}
-    return [name for name in chosen if name not in given and name.rpartition("/")[0] in containers]

@@ -6,20 +6,20 @@ from typing import Any
 from tensorquay.filesystems._core.runtime import Options
 from tensorquay.plugin_api._errors import AbortedError, InvalidArgumentError, NotFoundError
 from tensorquay.plugin_api._location import Url
-from tensorquay.tensor_io._api.into import plan_into
+from tensorquay.tensor_io._api.chosen import Chosen, check_subtree
+from tensorquay.tensor_io._api.fills import Fills
+from tensorquay.tensor_io._api.into import Into
+from tensorquay.tensor_io._api.matching import Mismatches
+from tensorquay.tensor_io._api.renaming import Rename, renamer
 from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
-from tensorquay.tensor_io._model.index import FlatTree
 from tensorquay.tensor_io._model.names import Names
 from tensorquay.tensor_io._model.progress import Progress, ProgressOption
-from tensorquay.tensor_io._model.tree import tensor_refs
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
-from tensorquay.tensor_io._ranks.restore import RankView, require_one_version, with_tensors
+from tensorquay.tensor_io._ranks.restore import RankView, require_one_version
 from tensorquay.tensor_io._ranks.uncoordinated import warn_of_lone_per_rank
-from tensorquay.tensor_io._read.casts import Casts
-from tensorquay.tensor_io._read.checkpoint import open_checkpoint
+from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
-from tensorquay.tensor_io._read.planner import ReadPlan
 from tensorquay.tensor_io._state.leaves import is_divided
 
 _MOST_LOADS = 5
@@ -28,11 +28,15 @@ _MOST_LOADS = 5
 def load(
     url: Url,
     *,
+    subtree: str | None = None,
+    rename: Rename = None,
     names: Names = None,
     framework: str | None = None,
     device: Any = None,
     dtype: Any = None,
     into: Any = None,
+    like: Any = None,
+    strict: bool = True,
     mmap: bool = False,
     verify: bool | None = None,
     coordinator: Coordinator | None = None,
@@ -44,13 +48,18 @@ def load(
     If a save replaces the checkpoint meanwhile, the load of one process starts again.
 
     Args:
-        names: Exact names or glob patterns. The result is then a flat dict.
+        subtree: The part to take for the whole state, such as "model". It applies first.
+        rename: A mapping of prefixes, or a function from a name to its new one. None leaves out.
+        names: Exact names or glob patterns of tensors, and exact names of plain values, after
+            `subtree` and `rename`. The result is then a flat dict.
         framework: "numpy", "torch" or "jax". By default each tensor comes back as it was saved,
             and as NumPy from files that other tools wrote.
         device: Where torch and JAX tensors go, as they arrive.
         dtype: What floating tensors are cast to.
-        into: A tree of existing tensors, Shards or DTensors to fill in place. After an I/O error
-            it may be partly filled.
+        into: Existing tensors, Shards, DTensors, torch modules or optimizers to fill in place,
+            alone or in a tree. After an I/O error they may be partly filled.
+        like: A template. The result has its classes, dtypes, devices and shardings.
+        strict: False takes what fits, and names the rest in one MismatchWarning.
         mmap: Gives views of local files instead of reading them, unverified by default.
         verify: None checks whatever checksums there are, True insists on some, False skips them.
         coordinator: Joins the ranks in one load, which every rank must call. All then read
@@ -61,32 +70,57 @@ def load(
         options = LoadOptions(framework, device, dtype)
         if mmap and into is not None:
             raise InvalidArgumentError("mmap=True makes views and into= copies; choose one")
+        if like is not None and into is not None:
+            raise InvalidArgumentError("like= makes new values and into= fills yours; choose one")
+        if not isinstance(strict, bool):
+            raise InvalidArgumentError(f"strict must be True or False, not {strict!r:.100}")
+        check_subtree(subtree)
+        new_name = renamer(rename)
         names = list(names) if isinstance(names, Iterator) else names  # It may be read again.
+
+    def choose(checkpoint: Checkpoint, operation: Operation, mismatches: Mismatches) -> Chosen:
+        index, location = checkpoint._index, checkpoint._location
+        view = RankView(index, operation)
+        kinds = checkpoint._saved_kinds(None)
+        chosen = Chosen(view.tree, index.entries, kinds, view.rank, location)
+        with checkpoint._source.distrusting_on_error():
+            if subtree is not None:
+                chosen = chosen.under(subtree)
+            if new_name is not None:
+                chosen = chosen.renamed(new_name)
+            if names is not None:
+                chosen = chosen.named(names, None if strict else mismatches.missing)
+        if coordinator is None and view.has_own_values and chosen.has_own_values():
+            is_index = location.name == PIECES_INDEX_NAME
+            warn_of_lone_per_rank(location.parent if is_index else location)
+        return chosen
 
     def read(operation: Operation, reporter: Progress) -> Any:
         reporter.restart()
         with open_checkpoint(url, verify=verify, storage_options=storage_options) as checkpoint:
-            source, index, location = checkpoint._source, checkpoint._index, checkpoint._location
-            kinds, view = checkpoint._saved_kinds(names), RankView(index, operation)
-            is_flat = names is not None or type(index.tree) is FlatTree
-            if not is_flat:  # Skip tensors that the tree lacks, such as those in an unknown class.
-                kinds = {ref.name: ref.kind for ref in tensor_refs(view.tree)}
-                if coordinator is None and view.has_own_values:
-                    is_index = location.name == PIECES_INDEX_NAME
-                    warn_of_lone_per_rank(location.parent if is_index else location)
-            plan, casts, given, fresh = ReadPlan(source), Casts(), {}, kinds
+            source, mismatches = checkpoint._source, Mismatches()
+            chosen, fills = choose(checkpoint, operation, mismatches), Fills(source, options)
+            target = Into(chosen, mismatches, options, operation.rank)
             if into is not None:
-                given = plan_into(plan, casts, into, index, kinds, options, location, view)
-                fresh = {name: kind for name, kind in kinds.items() if name not in given}
-            options.check_device_is_usable(fresh.values())
-            require_one_version(operation, index, location)
+                target.match(into, fills, strict=strict, world_size=operation.world_size)
+            kept, given = chosen.without(target.left_out), target.given
+            fresh = kept.kinds
+            if into is not None:
+                fresh = {name: kind for name, kind in fresh.items() if name not in given}
+                for name in fresh:
+                    chosen.entries[name].require_readable()
+            options.check_device_is_usable(
+                kind for name, kind in fresh.items() if name not in target.placements
+            )
+            require_one_version(operation, checkpoint._index, checkpoint._location)
             tensors = materialize(
                 source,
-                index.entries,
+                chosen.entries,
                 fresh,
                 options,
-                plan=plan,
-                casts=casts,
+                placements=target.placements,
+                plan=fills.plan,
+                casts=fills.casts,
                 mapped=MappedFiles(source, verify=bool(verify)) if mmap else None,
                 progress=reporter,
                 # Bypass the block cache for boxes: its blocks would hold other ranks' rows too.
@@ -94,8 +128,10 @@ def load(
             )
             operation.barrier()
         if given:
-            tensors = {name: given[name] if name in given else tensors[name] for name in kinds}
-        return tensors if is_flat else with_tensors(view.tree, tensors)
+            tensors = {name: (given if name in given else tensors)[name] for name in kept.kinds}
+        state = target.finish(kept, tensors)
+        mismatches.warn(chosen.url)
+        return state
 
     with Operation(coordinator) as operation, operation.reporting(progress, "load") as reporter:
         # Ranks cannot agree to start again, since one may have failed for a reason of its own.

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, NotFoundError
@@ -37,8 +37,16 @@ def filter_names(
     return [name for name in available if name in wanted and name not in unwanted]
 
 
-def choose_names(available: Collection[str], names: Names, url: object) -> list[str]:
-    """In the order asked for. An exact name wins over reading it as a pattern."""
+def choose_names(
+    available: Collection[str],
+    names: Names,
+    url: object,
+    is_other: Callable[[str], bool] | None = None,
+) -> list[str]:
+    """In the order asked for. An exact name wins over reading it as a pattern.
+
+    `is_other` may accept a name that matches none of `available`.
+    """
     if names is None:
         return list(available)
     chosen: dict[str, None] = {}
@@ -49,7 +57,7 @@ def choose_names(available: Collection[str], names: Names, url: object) -> list[
             chosen[wanted] = None
             continue
         matches = list(filter(re.compile(fnmatch.translate(wanted)).match, available))
-        if not matches:
+        if not matches and not (is_other and is_other(wanted)):
             raise no_such_tensor(wanted, available, url)
-        chosen.update(dict.fromkeys(matches))
+        chosen.update(dict.fromkeys(matches or [wanted]))
     return list(chosen)

@@ -1,4 +1,4 @@
-"""transformers loads the folders that we write."""
+"""transformers loads the folders that we write, and we fill its models from its own."""
 
 import pytest
 
@@ -52,3 +52,53 @@ def test_from_pretrained_gives_the_same_logits_from_our_shards(tmp_path, config,
     assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
     tokens = torch.randint(50, (2, 8))
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
+def t5():
+    return transformers.T5Config(
+        vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+
+
+def bert():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+
+
+def bart():
+    half = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in half.items()}
+    return transformers.BartConfig(vocab_size=50, d_model=8, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("config", "head"),
+    [
+        (gpt2, "CausalLM"),
+        (llama, "CausalLM"),
+        (bert, "MaskedLM"),
+        (t5, "Seq2SeqLM"),
+        (bart, "Seq2SeqLM"),
+    ],
+)
+def test_what_save_pretrained_stores_once_fills_every_tied_weight(tmp_path, config, head):
+    def make():
+        return getattr(transformers, f"AutoModelFor{head}").from_config(config()).eval()
+
+    def logits(model):
+        inputs = {"decoder_input_ids": tokens} if head == "Seq2SeqLM" else {}
+        return model(tokens, **inputs).logits
+
+    tokens, saved = torch.randint(50, (2, 8)), make()
+    saved.save_pretrained(tmp_path, max_shard_size="4kB")
+    assert len(tq.load(tmp_path)) < len(saved.state_dict())
+    models = [make(), make()]
+    tq.load(tmp_path, into=models[0])
+    tq.load(tmp_path, into=models[1].state_dict())
+    if config not in (llama, bert):  # These have buffers that are not persistent.
+        with torch.device("meta"):
+            models.append(make())
+        tq.load(tmp_path, into=models[-1])
+    for model in models:
+        assert torch.equal(logits(model), logits(saved))
+        assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
