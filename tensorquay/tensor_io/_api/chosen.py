@@ -6,7 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
-from tensorquay.tensor_io._api.renaming import NewName, items_of, rearranged, relabelled, renamed
+from tensorquay.tensor_io._api.renaming import (
+    NewName,
+    items_of,
+    rearranged,
+    relabelled,
+    renamed,
+    tensor_name,
+)
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._model.names import Names, NoSuchTensorError, choose_names
@@ -16,8 +23,8 @@ from tensorquay.tensor_io._model.tree import (
     key_text,
     leaf_name,
     tensor_refs,
+    unwrapped,
 )
-from tensorquay.tensor_io._ranks.restore import with_tensors
 
 _MOST_NAMED = 20
 ABSENT: Any = object()
@@ -79,12 +86,13 @@ class Chosen:
 
     def node(self, name: str) -> Any:
         """What is stored under a name, or ABSENT."""
-        if name in self.kinds:
+        node = ABSENT if type(self.tree) is FlatTree else self._nodes.get(name, ABSENT)
+        if name in self.kinds and tensor_name(node) != name:
             return TensorRef(name, self.kinds[name])
-        if (node := self._nodes.get(name, ABSENT)) is not ABSENT:
+        if node is not ABSENT or (type(self.tree) is FlatTree and name):
             return node
         parent, _, key = name.rpartition("/")
-        values = self._nodes.get(parent, self.root if not parent else None)
+        values = unwrapped(self._nodes.get(parent) if parent else self.root)
         is_position = key.isascii() and key.isdecimal() and len(key) < 20 and key == str(int(key))
         if type(values) in (list, tuple) and is_position and int(key) < len(values):
             return values[int(key)]
@@ -106,8 +114,8 @@ class Chosen:
             at, node = pending.pop()
             items = items_of(node)
             pending += [((at and f"{at}/") + key_text(key), item) for key, item in items[::-1]]
-            if type(node) is TensorRef:
-                yield node.name
+            if (tensor := tensor_name(node)) is not None:
+                yield tensor
             elif not items and at:
                 yield at
 
@@ -116,9 +124,9 @@ class Chosen:
         node = ABSENT if name.endswith(".") else self.node(name)
         if not name:
             return self
-        if type(node) is TensorRef:
-            lone = TensorRef(leaf_name(()), node.kind)
-            return self._with(lone, {lone.name: name})
+        if (tensor := tensor_name(node)) is not None:
+            lone = leaf_name(())
+            return self._with(relabelled(node, lambda old: lone), {lone: tensor})
         prefix = f"{name}/" if node is not ABSENT else f"{slashed(name).removesuffix('/')}/"
 
         def inside(old: str) -> str | None:
@@ -179,10 +187,6 @@ class Chosen:
         nodes = {name: TensorRef(name, kind) for name, kind in kinds.items()} | values
         tree = {name: nodes[name] for name in chosen if nodes[name] is not ABSENT}
         return replace(self, tree=tree, saved_kinds=kinds)
-
-    def state(self, tensors: dict[str, Any]) -> Any:
-        """Takes the tensors of `kinds`, in that order."""
-        return tensors if type(self.tree) is FlatTree else with_tensors(self.tree, tensors)
 
     def _with(self, tree: Any, olds: Mapping[str, str]) -> "Chosen":
         entries = {new: self.entries[old] for new, old in olds.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.tensor_io._api.matching import misfit
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._frameworks import Footprint, Ranges, footprint_of, framework_of
 from tensorquay.tensor_io._frameworks.stateful import is_meta, tie_of
@@ -22,10 +23,6 @@ from tensorquay.tensor_io._state.leaves import division_of, is_divided
 
 class MisfitError(Exception):
     """A sound target and a stored tensor do not fit each other."""
-
-
-def misfit(dtype: object, shape: Shape, stored: object, entry: Entry) -> str:
-    return f"it is {dtype} {shape}, and the stored one {stored} {entry.shape}"
 
 
 class Target:
@@ -67,7 +64,7 @@ class Fills:
         if is_free and dtypes.is_floating(dtype) and dtypes.is_floating(target.dtype):
             dtype = target.dtype
         if (target.shape, target.dtype) != (entry.shape, dtype):
-            raise MisfitError(misfit(target.dtype, target.shape, dtype, entry))
+            raise MisfitError(misfit(target.dtype, target.shape, dtype, entry.shape))
         if self._options.dtype is not None:
             self.casts.note_if_quantized(name, entry)
         if target.tie in self._filled_from:

@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Hashable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, is_of_another_world, slashed
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.tensor_io._api.chosen import Chosen, is_of_another_world, slashed
 from tensorquay.tensor_io._api.fills import Fills, MisfitError, Target
-from tensorquay.tensor_io._api.matching import Matcher, Mismatches
+from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches
 from tensorquay.tensor_io._api.overlap import overlaps
 from tensorquay.tensor_io._api.renaming import items_of
 from tensorquay.tensor_io._frameworks import Placement, framework_of
@@ -19,31 +20,35 @@ from tensorquay.tensor_io._frameworks.stateful import (
     match_stateful,
 )
 from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
-from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, leaf_name, tensor_refs
-from tensorquay.tensor_io._ranks.restore import with_tensors
+from tensorquay.tensor_io._model.limits import TREE_DEPTH
+from tensorquay.tensor_io._model.tree import (
+    BUILTIN_VALUES,
+    Instance,
+    Path,
+    leaf_name,
+    tensor_refs,
+    unwrapped,
+)
 from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._read.materialize import LoadOptions, warn_of_rank_parts
+from tensorquay.tensor_io._state.building import Builder
 from tensorquay.tensor_io._state.leaves import PerRank, is_divided
-from tensorquay.tensor_io._state.split import StateWalker
+from tensorquay.tensor_io._state.storing import stored_form
+from tensorquay.tensor_io._state.templates import open_template
 
 # These lead to the whole program, and not to what an object holds.
 _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, TensorHandle)
 
 
-class Into(Matcher, StateWalker):
+class Into(Matcher):
     """Collects the targets, then checks and plans them all, and at last hands out the state."""
 
-    def __init__(
-        self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions, rank: int
-    ) -> None:
-        Matcher.__init__(self, chosen, mismatches, "into=")
-        StateWalker.__init__(self, rank)
+    def __init__(self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions) -> None:
+        super().__init__(chosen, mismatches, options, "into=")
         self.device, self.dtype = options.device, options.dtype
         self.given: dict[str, Any] = {}
         """The tensors that are filled, by their stored names."""
-        self.placements: dict[str, Placement] = {}
-        """For the new tensors that an object needs in its own framework."""
-        self._wanted: dict[str, tuple[Any, Hashable, bool]] = {}
+        self._targets: dict[str, tuple[Any, Hashable, bool]] = {}
         self._commits: list[Commit] = []
         self._objects: list[tuple[str, Any]] = []
         self._containers: list[str] = []
@@ -51,9 +56,9 @@ class Into(Matcher, StateWalker):
         self._tied: dict[str, Any] = {}
         """The targets that the file lacks, but that are filled through a tie."""
 
-    def match(self, into: Any, fills: Fills, *, strict: bool, world_size: int) -> None:
+    def match(self, into: Any, fills: Fills, *, strict: bool, world_size: int) -> Make:
         self.add_tree("", into)
-        in_trees = list(self._wanted)
+        in_trees = list(self._targets)
         self._commits = match_stateful(list(self._objects), self)
         self._plan(fills)
         for name, other in overlaps(fills.footprints):
@@ -68,28 +73,33 @@ class Into(Matcher, StateWalker):
         if any(map(is_divided, self.given.values())):
             fills.plan.skip_other_ranks_rows(fills.box_sizes)
         warn_of_rank_parts(self.chosen.entries, self.given)
+        kept = self.chosen.without(self.left_out)
+        self.wanted = {name: kind for name, kind in kept.kinds.items() if name not in self.given}
+        return partial(self._finish, kept)
 
-    def finish(self, kept: Chosen, tensors: dict[str, Any]) -> Any:
-        """Takes what is left of the stored state without `left_out`, and all of its tensors."""
+    def _finish(self, kept: Chosen, builder: Builder) -> Any:
         unfit = set(self._mismatches.mismatched)
 
         def loaded(name: str) -> Any:
-            if (found := self.find(name)) in tensors:
-                return tensors[found]
+            if (found := self.find(name)) in self.given:
+                return self.given[found]
             if found is None or name in unfit or self.left_out & set(self.chosen.leaves(found)):
                 raise KeyError(name)
-            return with_tensors(self.chosen.node(found), tensors)
+            return builder.build(self.chosen.node(found), (found,))
 
         for commit in self._commits:
             commit(loaded)
-        state = kept.state(tensors)
+        state = builder.build(kept.root)
         for name, tensor in self._tied.items():
             _insert(state, name, tensor)
         return state
 
     def claim(self, name: str, framework: str | None = None, device: Any = None) -> Any:
-        if (node := self.stored(name)) is ABSENT:
+        if (found := self.find(name)) is None:
+            self.miss(name)
             return None
+        self.claim_leaves(found)
+        node = unwrapped(self.chosen.node(found))
         for ref in tensor_refs(node) if framework else ():
             # Another tool's file does not say which framework its tensors are of.
             kind = ref.kind if framework in self._saved_frameworks else str(framework)
@@ -110,45 +120,57 @@ class Into(Matcher, StateWalker):
     def add_tensor(
         self, name: str, tensor: Any, *, tie: Hashable = None, casts: bool = False
     ) -> None:
-        if name in self._wanted:
+        if name in self._targets:
             self.refuse(name, "two tensors have this name")
-        self._wanted[name] = tensor, tie, casts
+        self._targets[name] = tensor, tie, casts
 
     def add_tree(self, name: str, tree: Any) -> None:
         self._trees.append((name, tree))
-        self.walk(tree, (name,) if name else ())
+        self._walk(tree, (name,) if name else ())
 
-    def _on_tensor(self, path: Path, name: str, leaf: Any) -> None:
-        if isinstance(leaf, TensorHandle):  # It has no memory to fill.
-            self._on_value(path, leaf)
-        else:
-            self.add_tensor(name, leaf)
-
-    def _on_per_rank(self, path: Path, name: str, leaf: PerRank, value_path: Path) -> None:
-        if leaf.values is None and not is_of_another_world(self.chosen.node(name)):
-            self.walk(leaf.value, value_path)
-
-    def _on_value(self, path: Path, leaf: Any) -> None:
-        name, kind = leaf_name(path) if path else "", type(leaf).__name__
-        # Enter even the containers that `save` refuses, or their tensors would stay unfilled.
-        if isinstance(leaf, Mapping | list | tuple):
-            self.walk(dict(leaf) if isinstance(leaf, Mapping) else list(leaf), path)
-        elif is_stateful(leaf):
-            self._objects.append((name, leaf))
-        elif hasattr(leaf, "state_dict"):
+    def _walk(self, node: Any, path: Path) -> None:
+        if framework_of(node) is not None or is_divided(node):
+            self.add_tensor(leaf_name(path), node)
+            return
+        name, kind = leaf_name(path) if path else "", type(node).__name__
+        if type(node) is PerRank:
+            if node.values is None and not is_of_another_world(self.chosen.node(name)):
+                self._walk(node.value, (*path, self.chosen.rank))
+        elif (children := self._children(node, name)) is not None:
+            TREE_DEPTH.check(len(path) + 1)
+            for key, item in children:
+                if type(item) not in BUILTIN_VALUES:
+                    self._walk(item, (*path, key))
+        elif is_stateful(node):
+            self._objects.append((name, node))
+        elif hasattr(node, "state_dict"):
             self.refuse(name, f"a {kind} cannot be filled; pass its state_dict()")
         elif not path:
             self.refuse(name, f"a {kind} cannot be filled; use like= to make a new one")
-        elif _holds_tensors(leaf):
+        elif _holds_tensors(node):
             self.refuse(
                 name,
                 f"the tensors inside a {kind} cannot be filled; pass them in a dict or a list, "
                 "or use like=",
             )
 
+    def _children(self, node: Any, name: str) -> Iterable[tuple[Any, Any]] | None:
+        if type(node) in (list, tuple):
+            return () if BUILTIN_VALUES.issuperset(map(type, node)) else enumerate(node)
+        # Enter even the containers that `save` refuses, or their tensors would stay unfilled.
+        if isinstance(node, Mapping):
+            return ((_stored_key(key), item) for key, item in node.items())
+        if is_stateful(node):
+            return None
+        # An object is entered if one was saved. A registered type may give copies of its tensors.
+        template = open_template(node) if type(self.chosen.node(name)) is Instance else None
+        if template is not None and template.children is not None and not template.is_registered:
+            return template.children.items()
+        return enumerate(node) if isinstance(node, list | tuple) else None
+
     def _plan(self, fills: Fills) -> None:
         targets: list[tuple[str, str | None, Target]] = []
-        for name, (tensor, tie, casts) in self._wanted.items():
+        for name, (tensor, tie, casts) in self._targets.items():
             if (found := self.find(name)) is not None:
                 self.claimed.add(found)
             try:
@@ -209,6 +231,13 @@ class Into(Matcher, StateWalker):
                 "this optimizer has taken no step, so its state_dict() does not say how to shard "
                 "its state; pass the optimizer itself",
             )
+
+
+def _stored_key(key: Any) -> Any:
+    try:
+        return key if type(key) in BUILTIN_VALUES else stored_form(key)
+    except InvalidArgumentError:  # No stored key is like it, though one may read the same.
+        return str(key)
 
 
 def _insert(state: Any, name: str, value: Any) -> None:

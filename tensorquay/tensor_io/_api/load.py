@@ -9,9 +9,12 @@ from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._api.chosen import Chosen, check_subtree
 from tensorquay.tensor_io._api.fills import Fills
 from tensorquay.tensor_io._api.into import Into
+from tensorquay.tensor_io._api.like import Like
 from tensorquay.tensor_io._api.matching import Mismatches
 from tensorquay.tensor_io._api.renaming import Rename, renamer
 from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
+from tensorquay.tensor_io._frameworks import Placement
+from tensorquay.tensor_io._model.index import FlatTree
 from tensorquay.tensor_io._model.names import Names
 from tensorquay.tensor_io._model.progress import Progress, ProgressOption
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
@@ -20,6 +23,7 @@ from tensorquay.tensor_io._ranks.uncoordinated import warn_of_lone_per_rank
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
+from tensorquay.tensor_io._state.building import Builder
 from tensorquay.tensor_io._state.leaves import is_divided
 
 _MOST_LOADS = 5
@@ -100,25 +104,28 @@ def load(
         with open_checkpoint(url, verify=verify, storage_options=storage_options) as checkpoint:
             source, mismatches = checkpoint._source, Mismatches()
             chosen, fills = choose(checkpoint, operation, mismatches), Fills(source, options)
-            target = Into(chosen, mismatches, options, operation.rank)
+            wanted, make = chosen.kinds, None
+            given: dict[str, Any] = {}
+            placements: dict[str, Placement] = {}
             if into is not None:
-                target.match(into, fills, strict=strict, world_size=operation.world_size)
-            kept, given = chosen.without(target.left_out), target.given
-            fresh = kept.kinds
-            if into is not None:
-                fresh = {name: kind for name, kind in fresh.items() if name not in given}
-                for name in fresh:
+                targets = Into(chosen, mismatches, options)
+                make = targets.match(into, fills, strict=strict, world_size=operation.world_size)
+                wanted, placements, given = targets.wanted, targets.placements, targets.given
+                for name in wanted:
                     chosen.entries[name].require_readable()
+            elif like is not None:
+                make = (template := Like(chosen, mismatches, options)).match(like, strict=strict)
+                wanted, placements = template.wanted, template.placements
             options.check_device_is_usable(
-                kind for name, kind in fresh.items() if name not in target.placements
+                placements[name].kind if name in placements else wanted[name] for name in wanted
             )
             require_one_version(operation, checkpoint._index, checkpoint._location)
             tensors = materialize(
                 source,
                 chosen.entries,
-                fresh,
+                wanted,
                 options,
-                placements=target.placements,
+                placements=placements,
                 plan=fills.plan,
                 casts=fills.casts,
                 mapped=MappedFiles(source, verify=bool(verify)) if mmap else None,
@@ -127,9 +134,14 @@ def load(
                 bulk=any(map(is_divided, given.values())),
             )
             operation.barrier()
-        if given:
-            tensors = {name: (given if name in given else tensors)[name] for name in kept.kinds}
-        state = target.finish(kept, tensors)
+        tensors.update(given)
+        classes = into if like is None else like
+        builder = Builder(tensors, framework=framework, like=classes, url=chosen.url)
+        if make is not None:
+            state = make(builder)
+        else:
+            state = tensors if type(chosen.tree) is FlatTree else builder.build(chosen.tree)
+        builder.warn()
         mismatches.warn(chosen.url)
         return state
 

@@ -1,14 +1,20 @@
 """Pairs the names of a target or a template with the stored ones, and reports what does not fit."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.plugin_api._shortening import shorten
 from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, slashed
-from tensorquay.tensor_io._model.index import TensorRef
+from tensorquay.tensor_io._frameworks import Placement
+from tensorquay.tensor_io._model.index import Shape
+from tensorquay.tensor_io._read.materialize import LoadOptions
+from tensorquay.tensor_io._state.building import Builder
+
+Make: TypeAlias = Callable[[Builder], Any]
+"""Makes the result of a load, or a part of it, once the tensors are read."""
 
 _LONGEST_LISTS = 1100
 _MOST_HINTS = 4
@@ -23,6 +29,10 @@ class MismatchWarning(UserWarning):
     """In the checkpoint, but with no place to go."""
     mismatched: list[str]
     """On both sides, but with another shape, dtype or structure."""
+
+
+def misfit(dtype: object, shape: Shape, stored_dtype: object, stored_shape: Shape) -> str:
+    return f"it is {dtype} {shape}, and the stored one {stored_dtype} {stored_shape}"
 
 
 class Mismatches:
@@ -76,8 +86,15 @@ class Mismatches:
 class Matcher:
     """What `into=` and `like=` share."""
 
-    def __init__(self, chosen: Chosen, mismatches: Mismatches, option: str) -> None:
-        self.chosen, self._mismatches, self._option = chosen, mismatches, option
+    def __init__(
+        self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions, option: str
+    ) -> None:
+        self.chosen, self._mismatches, self._options = chosen, mismatches, options
+        self._option = option
+        self.wanted: dict[str, str] = {}
+        """The tensors to make, each with the sort of object that was saved."""
+        self.placements: dict[str, Placement] = {}
+        """For those that are not to come as they were saved."""
         self.claimed: set[str] = set()
         """The stored leaves that have a place to go, even one that they do not fit."""
         self.left_out: set[str] = set()
@@ -100,16 +117,9 @@ class Matcher:
     def has(self, name: str) -> bool:
         return self.find(name) is not None
 
-    def stored(self, name: str) -> Any:
-        """Claims the node of a name. If there is none, that is noted and this gives ABSENT."""
-        if (found := self.find(name)) is None:
-            self.miss(name)
-            return ABSENT
-        if type(node := self.chosen.node(found)) is TensorRef:
-            self.claimed.add(found)
-        else:
+    def claim_leaves(self, name: str) -> None:
+        if (found := self.find(name)) is not None:
             self.claimed.update(self.chosen.leaves(found))
-        return node
 
     def miss(self, name: str) -> None:
         reason = "it is not in the checkpoint"

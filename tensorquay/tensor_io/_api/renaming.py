@@ -11,11 +11,14 @@ from tensorquay.tensor_io._model.limits import TREE_DEPTH
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
     MAPPINGS,
+    MODULE_VERSIONS,
+    Instance,
     Path,
     RankValues,
     key_text,
     leaf_name,
     map_tree,
+    unwrapped,
 )
 
 NewName: TypeAlias = Callable[[str], str | None]
@@ -84,11 +87,16 @@ def _refuse(clashes: list[str]) -> None:
 
 def items_of(node: Any) -> list[tuple[Any, Any]]:
     """What has a name of its own inside a stored node. A list of numbers is one value."""
-    if type(node) in MAPPINGS:
+    if type(node := unwrapped(node)) in MAPPINGS:
         return list(node.items())
     if type(node) in (list, tuple) and not BUILTIN_VALUES.issuperset(map(type, node)):
         return list(enumerate(node))
     return []
+
+
+def tensor_name(node: Any) -> str | None:
+    """That of the tensor that a stored node is, or that is all it wraps, as with a typed key."""
+    return node.name if type(node := unwrapped(node)) is TensorRef else None
 
 
 def relabelled(node: Any, new_name: Callable[[str], str]) -> Any:
@@ -114,15 +122,23 @@ class _Branch:
 
     def built(self) -> Any:
         items = {k: it.built() if type(it) is _Branch else it for k, it in self.items.values()}
-        origin, kind = self.origin, type(self.origin)
-        if kind in (list, tuple) and items.keys() == set(range(len(items))):
-            return kind(items[at] for at in range(len(items)))
-        if kind not in MAPPINGS:
-            return items
-        copy = kind(items)
-        if hasattr(origin, "__dict__") and items.keys() <= origin.keys():
-            vars(copy).update(vars(origin))  # A state dict has its modules' versions there.
-        return copy
+        return _refilled(self.origin, items)
+
+
+def _refilled(origin: Any, items: dict[Any, Any]) -> Any:
+    kind = type(origin)
+    if kind is Instance:  # With fewer or more fields it is no longer of its class.
+        contents = _refilled(origin.contents, items)
+        is_whole = type(contents) is type(origin.contents) and len(items) == len(items_of(origin))
+        return replace(origin, contents=contents) if is_whole else contents
+    if kind in (list, tuple) and items.keys() == set(range(len(items))):
+        return kind(items[at] for at in range(len(items)))
+    if kind not in MAPPINGS:
+        return items
+    copy = kind(items)
+    if hasattr(origin, MODULE_VERSIONS) and items.keys() <= origin.keys():
+        setattr(copy, MODULE_VERSIONS, getattr(origin, MODULE_VERSIONS))
+    return copy
 
 
 def rearranged(tree: Any, new_name: NewName) -> tuple[Any, dict[str, str]]:
@@ -130,7 +146,7 @@ def rearranged(tree: Any, new_name: NewName) -> tuple[Any, dict[str, str]]:
     root, olds, clashes = _Branch(None), dict[str, str](), list[str]()
     leaves = list(_leaves(tree, (), ()))
     is_flat = all(len(path) <= 1 for path, *_ in leaves)
-    names = [leaf.name if type(leaf) is TensorRef else leaf_name(at) for at, _, leaf in leaves]
+    names = [tensor_name(leaf) or leaf_name(at) for at, _, leaf in leaves]
     kept = renamed(dict.fromkeys(names), new_name)
     if len(kept) == len(names) and all(new == old for new, old in kept.items()):
         return tree, {}
@@ -142,7 +158,7 @@ def rearranged(tree: Any, new_name: NewName) -> tuple[Any, dict[str, str]]:
             olds[moved := new + name[len(old) :]] = name
             return moved
 
-        if type(leaf) is TensorRef or isinstance(leaf, RankValues):
+        if isinstance(unwrapped(leaf), TensorRef | RankValues):
             leaf = relabelled(leaf, relabel)
         if new != old:
             path, containers = ((new,), containers) if is_flat else _moved(path, containers, new)

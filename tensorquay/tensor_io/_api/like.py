@@ -1,0 +1,244 @@
+"""`like=`: makes new values with a template's classes, dtypes, devices and shardings."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, is_of_another_world
+from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches, misfit
+from tensorquay.tensor_io._api.renaming import items_of
+from tensorquay.tensor_io._frameworks import Placement, framework_for, template_framework_of
+from tensorquay.tensor_io._frameworks.stateful import is_fresh_optimizer_state, is_stateful, tie_of
+from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model.index import Array, Entry, TensorRef
+from tensorquay.tensor_io._model.limits import TREE_DEPTH
+from tensorquay.tensor_io._model.tree import (
+    BUILTIN_VALUES,
+    Path,
+    RankValues,
+    children_of,
+    key_text,
+    leaf_name,
+    tensor_refs,
+    unwrapped,
+)
+from tensorquay.tensor_io._read.materialize import LoadOptions
+from tensorquay.tensor_io._state.leaves import PerRank, Shard, placement_of
+from tensorquay.tensor_io._state.templates import Template, open_template
+
+
+class Like(Matcher):
+    """Walks the template once, before anything is read. It pairs leaves by name."""
+
+    def __init__(self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions) -> None:
+        super().__init__(chosen, mismatches, options, "like=")
+        self._stored_ties: dict[Any, TensorRef] = {}
+        self._absent: list[tuple[str, Any]] = []
+
+    def match(self, template: Any, *, strict: bool) -> Make:
+        make = self._visit(template, ())
+        for name, tie in self._absent:
+            if tie not in self._stored_ties:
+                self.miss(name)
+        self.expect_only_claimed(self.chosen.leaves())
+        self.conclude("loaded", strict=strict)
+        return make
+
+    def _visit(self, node: Any, path: Path) -> Make:
+        TREE_DEPTH.check(len(path))
+        name = leaf_name(path) if path else ""
+        found = self.find(name)
+        stored = ABSENT if found is None else self.chosen.node(found) if path else self.chosen.root
+        try:
+            if type(node) is PerRank:
+                return self._per_rank(node, stored, name, path)
+            if (template := open_template(node)) is not None:
+                return self._container(node, template, stored, name, path)
+            placement = placement_of(node)
+        except TypeError as problem:
+            self.refuse(name, str(problem))
+            self.claim_leaves(name)
+            return lambda builder: node
+        if placement is not None:
+            return self._tensor(node, placement, unwrapped(stored), name)
+        if is_stateful(node):
+            self.refuse(name, f"a {type(node).__name__} is no template; pass it as into=")
+        return self._value(node, stored, name, path)
+
+    def _keep(self, node: Any, name: str, problem: str | None = None) -> Make:
+        """Leaves a part of the template as it is, since it is missing or does not fit."""
+        if problem is None:
+            self.miss(name)
+        else:
+            self.mismatch(name, problem)
+        return lambda builder: node
+
+    def _take(self, stored: Any, name: str, path: Path) -> Make:
+        """Loads a stored node as it was saved."""
+        self.claim_leaves(name)
+        self.wanted.update((ref.name, ref.kind) for ref in tensor_refs(stored))
+        return lambda builder: builder.build(stored, path)
+
+    def _value(self, node: Any, stored: Any, name: str, path: Path) -> Make:
+        if stored is ABSENT:
+            return (lambda builder: None) if node is None else self._keep(node, name)
+        # A number may have become a scalar tensor, as the step of Flax's TrainState does.
+        inner = unwrapped(stored)
+        is_scalar = type(inner) is TensorRef and not self.chosen.entries[inner.name].shape
+        if node is None or is_scalar or isinstance(inner, RankValues) or not tensor_refs(inner):
+            return self._take(stored, name, path)
+        problem = f"it is a {type(node).__name__}, and the stored one has tensors"
+        return self._keep(node, name, problem)
+
+    def _per_rank(self, node: PerRank, stored: Any, name: str, path: Path) -> Make:
+        if stored is ABSENT:
+            return self._keep(node, name)
+        if not isinstance(stored, RankValues):
+            return self._keep(node, name, "it is a PerRank, and the stored one is not")
+        if node.values is not None or is_of_another_world(stored):
+            return self._take(stored, name, path)
+        self.claim_leaves(name)
+        make = self._visit(node.value, own := (*path, self.chosen.rank))
+        self.expect_only_claimed(self.chosen.leaves(leaf_name(own)))
+        return lambda builder: PerRank(make(builder))
+
+    def _container(self, node: Any, template: Template, stored: Any, name: str, path: Path) -> Make:
+        if stored is not ABSENT and (problem := template.mismatch(stored)):
+            return self._keep(node, name, problem)
+        origin = None if stored is ABSENT else stored
+        if template.is_enum or (template.is_registered and not _has_tensors(node)):
+            if stored is ABSENT:
+                return self._keep(node, name)
+            return self._remade(template, stored, name, path)
+        if template.children is None:
+            make = self._visit(template.contents, path)
+            return lambda builder: builder.rebuild(template, make(builder), origin, path)
+
+        children = {} if stored is ABSENT else children_of(stored)
+        if children is None:
+            is_replaced = stored is None or template.type_name is None
+            if is_replaced and path and not _has_tensors(node):
+                return self._value(node, stored, name, path)
+            problem = f"it is a {type(node).__name__}, and the stored one is a single value"
+            return self._keep(node, name, problem)
+        if is_fresh_optimizer_state(node) and tensor_refs(stored):
+            self.refuse(name, "this optimizer has taken no step; pass the optimizer as into=")
+            return self._take(stored, name, path)
+        is_data = stored is not ABSENT and not template.is_fixed and not _has_tensors(node)
+        is_series = isinstance(template.contents, list | tuple | Counter)
+        if stored is not ABSENT and not items_of(stored):  # These stored values have one name.
+            self.claim_leaves(name)
+            if is_data and is_series and _are_builtin(template.children):
+                return lambda builder: builder.rebuild(template, children, stored, path)
+            if not is_data and len(children) > len(template.children):
+                return self._keep(node, name, f"the stored one has {len(children)} items")
+
+        own = template.children
+        if is_data and is_series:  # Such as a history of losses, which has grown since the start.
+            texts = set(map(key_text, children))
+            own = {key: item for key, item in own.items() if key_text(key) in texts}
+        keys = _stored_keys(node, own, children)
+        makers = {key: self._visit(item, (*path, keys[key])) for key, item in own.items()}
+        if is_data and (path or is_series):
+            texts = set(map(key_text, keys.values()))
+            for key, item in children.items():
+                if key_text(key) not in texts and not tensor_refs(item):
+                    makers[key] = self._take(item, leaf_name((*path, key)), (*path, key))
+        return lambda builder: builder.rebuild(
+            template, {key: make(builder) for key, make in makers.items()}, origin, path
+        )
+
+    def _remade(self, template: Template, stored: Any, name: str, path: Path) -> Make:
+        """The template's class, made of the stored contents whatever they are."""
+        make = self._take(unwrapped(stored), name, path)
+        template.children = None
+        return lambda builder: builder.rebuild(template, make(builder), stored, path)
+
+    def _tensor(self, leaf: Any, placement: Placement, stored: Any, name: str) -> Make:
+        if self._options.dtype is not None and dtypes.is_floating(placement.dtype):
+            placement = placement._replace(dtype=self._options.dtype)
+        tie = tie_of(leaf)
+
+        def wrapped(tensor: Any) -> Any:
+            return Shard(tensor, leaf.global_shape, leaf.offset) if type(leaf) is Shard else tensor
+
+        if stored is ABSENT:
+            self._absent.append((name, tie))
+            ties = self._stored_ties
+            return lambda builder: builder.build(ties[tie]) if tie in ties else leaf
+        self.claim_leaves(name)
+        if type(stored) is not TensorRef:
+            if placement.shape or (scalar := _as_scalar(stored, placement.dtype)) is None:
+                problem = f"it is {placement.dtype} {placement.shape}, which cannot hold the "
+                return self._keep(leaf, name, f"{problem}stored {type(stored).__name__}")
+            device = self._options.device if placement.device is None else placement.device
+            return lambda builder: wrapped(_made(name, scalar, placement.kind, device))
+        (entry := self.chosen.entries[stored.name]).require_readable()
+        if placement.shape != entry.shape or not _may_cast(entry.dtype, placement.dtype):
+            problem = misfit(placement.dtype, placement.shape, entry.dtype, entry.shape)
+            return self._keep(leaf, name, problem)
+        if stored.name in self.placements:
+            self.refuse(name, f"another tensor is made from {stored.name!r} too")
+        self.placements[stored.name], self.wanted[stored.name] = placement, stored.kind
+        if tie is not None:
+            self._stored_ties.setdefault(tie, stored)
+        return lambda builder: wrapped(builder.build(stored))
+
+
+def _are_builtin(children: Mapping[Any, Any]) -> bool:
+    return BUILTIN_VALUES.issuperset(map(type, children.values()))
+
+
+def _has_tensors(node: Any, depth: int = 0) -> bool:
+    TREE_DEPTH.check(depth)
+    if type(node) in (Shard, PerRank) or template_framework_of(node) is not None:
+        return True
+    if (template := open_template(node)) is None:
+        return False
+    children = {0: template.contents} if template.children is None else template.children
+    inside = () if _are_builtin(children) else children.values()
+    return any(_has_tensors(item, depth + 1) for item in inside)
+
+
+def _stored_keys(node: Any, own: Mapping[Any, Any], stored: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A named tuple and a plain one are paired by position."""
+    if isinstance(node, tuple) and len(own) == len(stored):
+        numbered = [list(keys) == list(range(len(own))) for keys in (own, stored)]
+        if any(numbered) and set(map(key_text, own)).isdisjoint(map(key_text, stored)):
+            return dict(zip(own, stored, strict=True))
+    return {key: key for key in own}
+
+
+def _may_cast(stored: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    if stored == dtype or (dtypes.is_floating(stored) and dtypes.is_floating(dtype)):
+        return True
+    kinds = {stored.kind, dtype.kind}
+    return (kinds <= {"i", "u"} or kinds == {"c"}) and bool(np.can_cast(stored, dtype, "safe"))
+
+
+def _as_scalar(value: Any, dtype: np.dtype[Any]) -> Array | None:
+    """None unless the dtype holds the value. Only a floating number may be rounded."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) not in (bool, int, float, complex):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            scalar = np.array(value, dtype)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    if type(value) is float and dtypes.is_floating(dtype):
+        return scalar if np.isfinite(scalar) == np.isfinite(value) else None
+    return scalar if scalar.item() == value else None
+
+
+def _made(name: str, scalar: Array, kind: str, device: Any) -> Any:
+    framework, entry = framework_for(kind), Entry(name, scalar.dtype, (), ())
+    device = framework.resolve_device(device)
+    filled = framework.allocate(entry, scalar.dtype, device)
+    filled[...] = scalar
+    if (boxes := framework.local_boxes(entry, device)) is None:
+        return framework.finish(entry, filled, kind, device)
+    return framework.join(entry, dict.fromkeys(boxes, filled), kind, device)
