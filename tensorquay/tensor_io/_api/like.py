@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,10 @@ class Like(Matcher):
             if type(node) is PerRank:
                 return self._per_rank(node, stored, name, path)
             if (template := open_template(node)) is not None:
-                return self._container(node, template, stored, name, path)
+                if template.is_registered and not _has_tensors(node):
+                    template.children = None  # Its from_state gets whatever was stored.
+                visit = self._wrapper if template.children is None else self._container
+                return visit(node, template, stored, name, path)
             placement = placement_of(node)
         except TypeError as problem:
             self.refuse(name, str(problem))
@@ -104,57 +108,48 @@ class Like(Matcher):
         self.expect_only_claimed(self.chosen.leaves(leaf_name(own)))
         return lambda builder: PerRank(make(builder))
 
-    def _container(self, node: Any, template: Template, stored: Any, name: str, path: Path) -> Make:
+    def _wrapper(self, node: Any, template: Template, stored: Any, name: str, path: Path) -> Make:
+        """For an enum, a typed key, and anything else that stands for one value."""
+        is_plain = not _has_tensors(node)
+        if stored is ABSENT and is_plain:
+            return self._keep(node, name)
         if stored is not ABSENT and (problem := template.mismatch(stored)):
             return self._keep(node, name, problem)
-        origin = None if stored is ABSENT else stored
-        if template.is_enum or (template.is_registered and not _has_tensors(node)):
-            if stored is ABSENT:
-                return self._keep(node, name)
-            return self._remade(template, stored, name, path)
-        if template.children is None:
+        if is_plain:
+            make = self._take(unwrapped(stored), name, path)
+        else:
             make = self._visit(template.contents, path)
-            return lambda builder: builder.rebuild(template, make(builder), origin, path)
+        return lambda builder: builder.rebuild(template, make(builder), stored, path)
 
+    def _container(self, node: Any, template: Template, stored: Any, name: str, path: Path) -> Make:
+        own = template.children or {}
         children = {} if stored is ABSENT else children_of(stored)
         if children is None:
-            is_replaced = stored is None or template.type_name is None
-            if is_replaced and path and not _has_tensors(node):
+            if path and (stored is None or template.type_name is None) and not _has_tensors(node):
                 return self._value(node, stored, name, path)
             problem = f"it is a {type(node).__name__}, and the stored one is a single value"
             return self._keep(node, name, problem)
         if is_fresh_optimizer_state(node) and tensor_refs(stored):
             self.refuse(name, "this optimizer has taken no step; pass the optimizer as into=")
             return self._take(stored, name, path)
-        is_data = stored is not ABSENT and not template.is_fixed and not _has_tensors(node)
-        is_series = isinstance(template.contents, list | tuple | Counter)
-        if stored is not ABSENT and not items_of(stored):  # These stored values have one name.
+        grows = stored is not ABSENT and _may_grow(node, template, stored, is_root=not path)
+        if stored is not ABSENT and not items_of(stored):  # Its values have no names to claim.
             self.claim_leaves(name)
-            if is_data and is_series and _are_builtin(template.children):
-                return lambda builder: builder.rebuild(template, children, stored, path)
-            if not is_data and len(children) > len(template.children):
+            if not grows and len(children) > len(own):
                 return self._keep(node, name, f"the stored one has {len(children)} items")
-
-        own = template.children
-        if is_data and is_series:  # Such as a history of losses, which has grown since the start.
-            texts = set(map(key_text, children))
-            own = {key: item for key, item in own.items() if key_text(key) in texts}
+            if grows and children and _are_builtin(own):
+                return lambda builder: builder.rebuild(template, children, stored, path)
+        if grows and isinstance(template.contents, list | tuple | Counter):
+            own = {key: item for key, item in own.items() if key in children}
         keys = _stored_keys(node, own, children)
         makers = {key: self._visit(item, (*path, keys[key])) for key, item in own.items()}
-        if is_data and (path or is_series):
-            texts = set(map(key_text, keys.values()))
-            for key, item in children.items():
-                if key_text(key) not in texts and not tensor_refs(item):
-                    makers[key] = self._take(item, leaf_name((*path, key)), (*path, key))
+        texts = set(map(key_text, keys.values()))
+        for key, item in children.items() if grows else ():
+            if key_text(key) not in texts and not tensor_refs(item):
+                makers[key] = self._take(item, leaf_name((*path, key)), (*path, key))
         return lambda builder: builder.rebuild(
-            template, {key: make(builder) for key, make in makers.items()}, origin, path
+            template, {key: make(builder) for key, make in makers.items()}, stored, path
         )
-
-    def _remade(self, template: Template, stored: Any, name: str, path: Path) -> Make:
-        """The template's class, made of the stored contents whatever they are."""
-        make = self._take(unwrapped(stored), name, path)
-        template.children = None
-        return lambda builder: builder.rebuild(template, make(builder), stored, path)
 
     def _tensor(self, leaf: Any, placement: Placement, stored: Any, name: str) -> Make:
         if self._options.dtype is not None and dtypes.is_floating(placement.dtype):
@@ -200,6 +195,16 @@ def _has_tensors(node: Any, depth: int = 0) -> bool:
     children = {0: template.contents} if template.children is None else template.children
     inside = () if _are_builtin(children) else children.values()
     return any(_has_tensors(item, depth + 1) for item in inside)
+
+
+def _may_grow(node: Any, template: Template, stored: Any, *, is_root: bool) -> bool:
+    """Whether a container takes stored plain values that it lacks, as a list of losses does."""
+    is_mapping = isinstance(template.contents, dict)
+    if template.is_fixed or is_mapping != isinstance(unwrapped(stored), dict):
+        return False
+    if is_dataclass(node):  # It has a field that is not set yet.
+        return template.mismatch(stored) is None
+    return not (is_root and is_mapping) and not _has_tensors(node)
 
 
 def _stored_keys(node: Any, own: Mapping[Any, Any], stored: Mapping[Any, Any]) -> dict[Any, Any]:
