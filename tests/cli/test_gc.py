@@ -141,7 +141,7 @@ def test_shards_that_any_index_names_stay(tmp_path):
         lambda text: "",
         lambda text: "{}",
         lambda text: text.replace("-00001.", "-00002."),
-        lambda text: re.sub('version": ?"1"', 'version":"2"', text),
+        lambda text: re.sub('version": ?"1"', 'version":"3"', text),
     ],
     ids=["empty", "names nothing", "names another shard", "newer"],
 )

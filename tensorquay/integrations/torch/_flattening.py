@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorquay.tensor_io._model.index import TensorRef
-from tensorquay.tensor_io._model.tree import Path
+from tensorquay.tensor_io._model.tree import Instance, Path, key_text
 
 
 def flat_key(path: Path) -> str:
@@ -13,18 +13,24 @@ def flat_key(path: Path) -> str:
 
 def flattened(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """torch enters every dict, and a list if a dict or a tensor is in it, but never a tuple."""
-    if isinstance(node, Mapping):
-        for key, item in node.items():
-            yield from flattened(item, (*path, str(key)))
-    elif type(node) is list and _is_entered(node):
-        for at, item in enumerate(node):
+    items = _items(node)
+    if isinstance(items, Mapping):
+        for key, item in items.items():
+            yield from flattened(item, (*path, key_text(key)))
+    elif type(items) is list and _is_entered(items):
+        for at, item in enumerate(items):
             yield from flattened(item, (*path, at))
     else:
         yield path, node
 
 
+def _items(node: Any) -> Any:
+    """torch takes a subclass of a dict or a list for one, and any other instance for a leaf."""
+    return node.contents if type(node) is Instance and node.is_container else node
+
+
 def _is_entered(node: Any) -> bool:
-    if type(node) is list:
+    if type(node := _items(node)) is list:
         return any(map(_is_entered, node))
     return isinstance(node, Mapping | TensorRef)
 

@@ -27,6 +27,7 @@ from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
 from tensorquay.tensor_io._read.planner import ReadPlan
+from tensorquay.tensor_io._state.building import Builder
 
 
 def is_usable_url(url: Url) -> bool:
@@ -94,9 +95,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             self._fill(items, targets)
             for item, target in zip(items, targets, strict=True):
                 planner.commit_tensor(item, target)
-            for item in plan.items:
-                if item.type == LoadItemType.BYTE_IO:
-                    planner.load_bytes(item, self._serialized(item.storage_index.fqn))
+            self._load_values([it for it in plan.items if it.type == LoadItemType.BYTE_IO], planner)
         finally:
             self._close()
         done = Future()
@@ -156,14 +155,18 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         plan.run(bulk=True)
         casts.warn()
 
-    def _serialized(self, key: str) -> io.BytesIO:
+    def _load_values(self, items: list[Any], planner: Any) -> None:
         """A planner takes values only in torch's encoding, so they pass through it in memory."""
-        checkpoint, leaf = self._opened(), self._leaves[key]
-        kinds = {ref.name: ref.kind for ref in tensor_refs(leaf)}
+        checkpoint, leaves = self._opened(), [self._leaves[it.storage_index.fqn] for it in items]
+        kinds = {ref.name: ref.kind for leaf in leaves for ref in tensor_refs(leaf)}
         inside = materialize(checkpoint._source, checkpoint._index.entries, kinds, LoadOptions())
-        torch.save(restore.with_tensors(leaf, inside), buffer := io.BytesIO())
-        buffer.seek(0)
-        return buffer
+        # The state that is being filled supplies the user's classes.
+        builder = Builder(inside, like=getattr(planner, "state_dict", None), url=self._url)
+        for item, leaf in zip(items, leaves, strict=True):
+            torch.save(builder.build(leaf, (item.storage_index.fqn,)), buffer := io.BytesIO())
+            buffer.seek(0)
+            planner.load_bytes(item, buffer)
+        builder.warn()
 
 
 def _describe(entry: Entry) -> Any:

@@ -17,6 +17,7 @@ from tensorquay.plugin_api._errors import UnimplementedError
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._formats.folder import sharded
 from tensorquay.tensor_io._formats.folder.writer import WrittenShard, piece_chunk_size
+from tensorquay.tensor_io._formats.record import Format
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.annotations import annotations_for
 from tensorquay.tensor_io._model.outgoing import batches
@@ -78,13 +79,18 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        report, pieces = _Report(), []
+        report, pieces, refusals = _Report(), [], Refusals()
         for item in plan.items:
-            path, split = _split_item(item, planner)
-            report.leaves[path] = tree_codec.encode(split.tree, path)
+            path = _nested_path(item.index.fqn, planner)
+            with refusals.collecting():
+                split = _split_item(item, path, planner, self._target.record)
+                report.leaves[path] = tree_codec.encode(split.tree, path)
+            if refusals:
+                continue
             tensors, own_pieces = split.describe_tensors()
             report.tensors += tensors
             pieces += own_pieces
+        refusals.raise_if_any()
         total = sum(piece.nbytes for piece in pieces)
         # Each rank names its own shards. A name in the plan could come back from torch's plan
         # cache in the next save, and overwrite a shard that is in use.
@@ -117,17 +123,16 @@ class _Report:
     shards: list[WrittenShard] = field(default_factory=list)
 
 
-def _split_item(item: Any, planner: Any) -> tuple[Path, SplitState]:
-    path = _nested_path(item.index.fqn, planner)
+def _split_item(item: Any, path: Path, planner: Any, format: Format) -> SplitState:
     if (tensor := item.tensor_data) is not None:
         shard = Shard(planner.resolve_data(item), tensor.size, tensor.chunk.offsets)
-        return path, SplitState(shard, path=path)
+        return SplitState(shard, path=path, format=format)
     if not hasattr(planner, "lookup_object"):
         raise refusal(path, "this planner gives it only as a pickle; extend DefaultSavePlanner")
-    split = SplitState(planner.lookup_object(item.index), path=path)
+    split = SplitState(planner.lookup_object(item.index), path=path, format=format)
     if split.has_pieces:
         raise refusal(path, "torch keeps one rank's copy of it; use tensorquay.save")
-    return path, split
+    return split
 
 
 def _nested_path(key: str, planner: Any) -> Path:

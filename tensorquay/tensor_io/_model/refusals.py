@@ -1,5 +1,7 @@
 """Collects the values of a state that cannot be saved, for one error that lists them all."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
@@ -15,18 +17,29 @@ _REMEDY = (
 
 class Refusals:
     def __init__(self) -> None:
-        self._found: list[tuple[Path, str]] = []
+        self._found: dict[tuple[Path, str], None] = {}
         self.cause: Exception | None = None
 
     def __len__(self) -> int:
         return len(self._found)
 
     def add(self, path: Path, reason: str) -> None:
-        self._found.append((path, reason))
+        self._found[path, reason] = None
 
-    def add_error(self, path: Path, error: InvalidArgumentError) -> None:
-        """Takes an error that `refusal` or `error` made."""
-        self._found += [(path, value["reason"]) for value in error.payload["values"]]
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Adds the values of an error that `refusal` or `error` made, in place of raising it."""
+        try:
+            yield
+        except InvalidArgumentError as error:
+            self.add_error(error)
+
+    def add_error(self, error: InvalidArgumentError) -> None:
+        """Raises any other error again, such as that of a limit."""
+        if "values" not in error.payload:
+            raise error
+        for value in error.payload["values"]:
+            self.add(tuple(value["path"]), value["reason"])
 
     def reasons(self) -> list[str]:
         return [reason for _, reason in self._found]
@@ -37,7 +50,7 @@ class Refusals:
 
     def error(self) -> InvalidArgumentError:
         values = [{"path": _plain(path), "reason": reason} for path, reason in self._found]
-        path, reason = self._found[0]
+        path, reason = next(iter(self._found))
         message = f"{_place(path)}: {reason}" if len(values) == 1 else self._listing()
         if any(reason.endswith(_UNKNOWN_TYPE) for reason in self.reasons()):
             message += f". {_REMEDY}"

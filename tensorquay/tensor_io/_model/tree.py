@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tensorquay.tensor_io._model.index import TensorRef
@@ -51,6 +51,8 @@ class Instance:
     type_name: str
     contents: Any
     details: Any = None
+    is_container: bool = False
+    """The object is itself a mapping or a list, so its children are items and not fields."""
 
     def __hash__(self) -> int:
         return hash(key_text(self))
@@ -99,7 +101,7 @@ def map_tree(
     if kind is Instance:
         if type(node.contents) in skip:
             return node
-        return Instance(node.type_name, map_tree(node.contents, visit, path, skip), node.details)
+        return replace(node, contents=map_tree(node.contents, visit, path, skip))
     if kind not in CONTAINERS:
         return visit(path, node)
     TREE_DEPTH.check(len(path) + 1)

@@ -99,7 +99,8 @@ class Encoder:
             self.version = 2
             TREE_DEPTH.check(depth + 1)
             parts = (node.contents,) if node.details is None else (node.contents, node.details)
-            return ["instance", node.type_name, *(self.encode(it, path, depth + 1) for it in parts)]
+            tag = "container" if node.is_container else "instance"
+            return [tag, node.type_name, *(self.encode(it, path, depth + 1) for it in parts)]
         if is_plain_value(node):
             return ["scalar", node.dtype.name, np.asarray(node).tobytes().hex()]
         self.refusals.add(path, f"{class_name(kind)} is not a type that can be stored")
@@ -184,10 +185,11 @@ def decode(node: Any, depth: int = 0, *, has_names: bool = True) -> Any:
         case ["value", str(name), data]:
             TREE_DEPTH.check(depth)
             return Value(name, decode(data, depth + 1, has_names=False))
-        case ["instance", str(name), contents, *rest] if len(rest) < 2:
+        case ["instance" | "container" as tag, str(name), contents, *rest] if len(rest) < 2:
             TREE_DEPTH.check(depth + 1)
             details = decode(rest[0], depth + 1, has_names=False) if rest else None
-            return Instance(name, decode(contents, depth + 1, has_names=has_names), details)
+            contents = decode(contents, depth + 1, has_names=has_names)
+            return Instance(name, contents, details, tag == "container")
     raise ValueError(f"unknown node {node!r:.80}")
 
 

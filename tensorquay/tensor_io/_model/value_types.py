@@ -7,6 +7,7 @@ import datetime
 import os
 import pathlib
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -183,7 +184,7 @@ def value_types() -> Mapping[str, ValueType]:
 
     def class_name(kind: type) -> str:
         if classes.get(kind.__name__) is not kind:
-            raise TypeError(f"the class {kind.__qualname__} is code, which is never stored")
+            raise TypeError("a class is code, which is never stored; store its name")
         return kind.__name__
 
     def whole_numbers(kind: Any, *names: str) -> ValueType:
@@ -233,7 +234,8 @@ def _names_by_class() -> dict[type, str]:
 
 
 def value_type_of(value: Any) -> tuple[str, ValueType] | None:
-    name = _names_by_class().get(type(value))
+    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+    name = _names_by_class().get(type(value)) if is_standard else None
     if isinstance(value, np.dtype):
         name = "numpy.dtype"
     elif isinstance(value, np.generic):

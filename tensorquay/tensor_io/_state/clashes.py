@@ -18,6 +18,11 @@ from tensorquay.tensor_io._model.tree import (
 _INNER_NODES = CONTAINERS | {Instance}
 
 
+def claim_name(paths: dict[str, Path], path: Path, name: str, refusals: Refusals) -> None:
+    if (first := paths.setdefault(name, path)) is not path:
+        refusals.add(path, f"{_shown(first)} and {_shown(path)} have this one name")
+
+
 def check_leaf_names(node: Any, refusals: Refusals, path: Path = ()) -> None:
     """Names only the leaves that could clash, since a state may have millions of plain values."""
     if type(node := unwrapped(node)) not in CONTAINERS:
@@ -25,12 +30,7 @@ def check_leaf_names(node: Any, refusals: Refusals, path: Path = ()) -> None:
     is_mapping = isinstance(node, dict)
     if is_mapping and (suspects := _under_ambiguous_keys(node)):
         paths: dict[str, Path] = {}
-
-        def claim_name(at: Path, leaf: Any) -> None:
-            if (first := paths.setdefault(leaf_name(at), at)) is not at:
-                refusals.add(at, f"{_shown(first)} and {_shown(at)} have this one name")
-
-        map_tree(suspects, claim_name, path)
+        map_tree(suspects, lambda at, leaf: claim_name(paths, at, leaf_name(at), refusals), path)
         node = {key: item for key, item in node.items() if key not in suspects}
     if not _INNER_NODES.isdisjoint(map(type, node.values() if is_mapping else node)):
         for key, item in node.items() if is_mapping else enumerate(node):

@@ -6,9 +6,10 @@ had their effect on the stored fields.
 
 import dataclasses
 import enum
+import operator
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from tensorquay.tensor_io._frameworks import values as framework_values
@@ -56,7 +57,10 @@ def _enum_parts(member: enum.Enum) -> Parts:
     kind = type(member)
 
     def make(value: Any, name: Any) -> enum.Enum:
-        return kind[name] if type(name) is str and name in kind.__members__ else kind(value)
+        names = name.split("|") if isinstance(member, enum.Flag) and type(name) is str else [name]
+        if all(type(name) is str and name in kind.__members__ for name in names):
+            return reduce(operator.or_, (kind[name] for name in names))
+        return kind(value)
 
     def check(value: Any, name: Any) -> str | None:
         try:
@@ -72,7 +76,7 @@ def _named_tuple_parts(node: Any) -> Parts:
     kind = type(node)
 
     def make(fields: Any, details: Any) -> Any:
-        return tuple.__new__(kind, [fields[name] for name in kind._fields])
+        return _blank(kind, [fields[name] for name in kind._fields])
 
     return Parts(class_name(kind), dict(zip(kind._fields, node, strict=True)), make, is_fixed=True)
 
@@ -113,7 +117,9 @@ def _subclass_parts(node: Any) -> Parts | None:
                 base.__setitem__(made, key, item)
             if own is node:
                 object.__setattr__(made, "__dict__", made)
-            elif mirrors:  # As in a ModelOutput, each item is an attribute too.
+            elif mirrors or _is_dataclass(
+                node
+            ):  # As in a ModelOutput, each item is an attribute too.
                 vars(made).update({key: new[key] for key in new if type(key) is str})
             if isinstance(node, defaultdict):
                 made.default_factory = node.default_factory

@@ -22,7 +22,7 @@ from tensorquay.tensor_io._model.refusals import refusal
 from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, RankValues, leaf_name, map_tree
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
 from tensorquay.tensor_io._state.carried import Carried
-from tensorquay.tensor_io._state.clashes import check_leaf_names
+from tensorquay.tensor_io._state.clashes import check_leaf_names, claim_name
 from tensorquay.tensor_io._state.leaves import PerRank, division_of, is_divided, is_tensor
 from tensorquay.tensor_io._state.storing import TreeMaker
 
@@ -194,14 +194,12 @@ class SplitState(TreeMaker):
         return tree
 
     def _on_tensor(self, path: Path, name: str, leaf: Any) -> TensorRef | None:
-        self._paths[name] = path
+        claim_name(self._paths, path, name, self.refusals)
         describe = self._describe_divided if is_divided(leaf) else describe_tensor
         try:
             tensor, kind, memory = describe(path, name, leaf)
         except InvalidArgumentError as error:
-            if "values" not in error.payload:
-                raise
-            self.refusals.add_error(path, error)
+            self.refusals.add_error(error)
             return None
         if memory is not None and self._in_per_rank:  # It is not tied to a tensor that ranks share.
             memory = memory, PerRank
@@ -214,6 +212,7 @@ class SplitState(TreeMaker):
         return TensorRef(name, kind)
 
     def _on_per_rank(self, path: Path, name: str, leaf: PerRank, value_path: Path) -> RankValues:
+        claim_name(self._paths, path, name, self.refusals)
         self.has_pieces = True
         if self._in_per_rank:
             self.refusals.add(path, "a PerRank cannot hold a PerRank")

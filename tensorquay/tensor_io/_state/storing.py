@@ -1,7 +1,8 @@
 """Turns live values into a stored tree, and notes each one that cannot be stored."""
 
 import enum
-from collections.abc import Collection
+import inspect
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
@@ -19,7 +20,9 @@ from tensorquay.tensor_io._model.tree import (
     leaf_name,
 )
 from tensorquay.tensor_io._state.instances import as_value, take_apart
-from tensorquay.tensor_io._state.leaves import is_tensor
+from tensorquay.tensor_io._state.leaves import PerRank, Shard, is_tensor
+
+_ENDLESS = "so the tree depth has no end"
 
 
 class TreeMaker:
@@ -29,7 +32,9 @@ class TreeMaker:
         self.refusals = Refusals()
         self.met_tensor = False
         self._ancestors: dict[int, Path] = {} if outer is None else outer._ancestors
-        self._on_cycles: dict[int, Path] = {}
+        self._is_inner = outer is not None
+        # A cycle through an attribute that is left out must not taint the tree around it.
+        self._on_cycles: dict[int, Path] = outer._on_cycles if outer and outer._is_inner else {}
         self._tensor_types: set[type] = set()
         """Those met so far. Knowing them spares every further tensor the search for parts."""
         self._alive: list[Any] = []
@@ -49,7 +54,7 @@ class TreeMaker:
             value = as_value(node)
             parts = None if value else take_apart(node)
         except RecursionError:  # JAX follows a node that is its own child.
-            self.refusals.add(path, "it contains itself")
+            self.refusals.add(path, f"it contains itself, {_ENDLESS}")
             return None
         except Exception as error:  # The user's to_state and tree_flatten may raise anything.
             is_ours = type(error) in (TypeError, InvalidArgumentError)
@@ -66,18 +71,23 @@ class TreeMaker:
         return self._enter(node, path, parts)
 
     def _on_other(self, path: Path, leaf: Any) -> Any:
-        if is_tensor(leaf):
+        if is_tensor(leaf) or type(leaf) in (PerRank, Shard):
             self.met_tensor = True
             self.refusals.add(path, "a tensor cannot be part of a key, a set or an enum's value")
+        elif isinstance(leaf, type) or inspect.isroutine(leaf):
+            what = "class" if isinstance(leaf, type) else "function"
+            self.refusals.add(path, f"a {what} is code, which is never stored; store its name")
         else:
             self.refusals.add(path, f"{class_name(type(leaf))} is not a type that can be stored")
 
     def _enter(self, node: Any, path: Path, parts: Parts | None) -> Any:
         if (start := self._ancestors.get(id(node))) is not None:
             place = repr(leaf_name(start)) if start else "the state"
-            self.refusals.add(path, f"it is {place}, which so contains itself")
+            self.refusals.add(path, f"it is a cycle: {place} contains itself, {_ENDLESS}")
             self._on_cycles |= self._ancestors
         if id(node) in self._on_cycles:  # Walking every way round would take exponential time.
+            if not self.refusals:
+                self.refusals.add(path, f"it contains itself, {_ENDLESS}")
             return None
         self._ancestors[id(node)] = path
         try:
@@ -112,14 +122,14 @@ class TreeMaker:
         return copy
 
     def _keys(self, node: Collection[Any], path: Path) -> list[Any]:
-        keys, count = [], len(self.refusals)
+        keys, is_stored = [], True
         for key in node:
             stored, inner = self._try(key, path)
             if inner.refusals:
-                stored = f"<{type(key).__name__}>"
+                stored, is_stored = f"<{type(key).__name__} {len(keys)}>", False
                 self.refusals.add((*path, stored), f"as a key, {inner.refusals.reasons()[0]}")
             keys.append(stored)
-        if len(self.refusals) == count:
+        if is_stored:
             tree_codec.check_hashes(keys)
             if len(set(keys)) < len(keys):
                 self.refusals.add(path, "two of its keys would be stored as the same")
@@ -145,7 +155,8 @@ class TreeMaker:
                 self.refusals.add((*path, name), problem)
             elif not inner.refusals:  # Any other is like a static field: a template brings it.
                 details = {**(details or {}), name: stored}
-        return Instance(parts.type_name, self.walk(parts.contents, path), details)
+        contents = self.walk(parts.contents, path)
+        return Instance(parts.type_name, contents, details, isinstance(node, Mapping | list))
 
     def _try(self, node: Any, path: Path) -> tuple[Any, "TreeMaker"]:
         return (inner := TreeMaker(self)).walk(node, path), inner

@@ -1,18 +1,26 @@
 """Lists the nodes of a stored tree by name, in the form in which `diff` compares them."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.index import CheckpointIndex, FlatTree, TensorRef
 from tensorquay.tensor_io._model.tree import (
     CONTAINERS,
+    MAPPINGS,
+    Instance,
     Path,
     Placeholder,
     RankValues,
+    Value,
+    children_of,
     key_text,
     leaf_name,
+    unwrapped,
 )
+from tensorquay.tensor_io._state.storing import stored_form
 
 ROOT = "(the state)"
 
@@ -27,13 +35,27 @@ class Node(NamedTuple):
 
     @property
     def container(self) -> str | None:
-        """The name of its type, or None for a leaf."""
-        kind = type(self.value)
-        return "PerRank" if kind is RankValues else kind.__name__ if kind in CONTAINERS else None
+        """The name of its type, with a class's details. None for a tensor or a plain value."""
+        value, classes = self.value, []
+        while type(value) is Instance:
+            details = "" if value.details is None else f"({shown(value.details)})"
+            classes.append(value.type_name + details)
+            value = value.contents
+        if type(value) in (*CONTAINERS, RankValues):
+            if not classes or type(value) not in (dict, list):
+                classes.append("PerRank" if type(value) is RankValues else type(value).__name__)
+        elif type(value) is not TensorRef:
+            return None
+        return " of ".join(classes) or None
+
+    @property
+    def children(self) -> Mapping[Any, Any]:
+        value = unwrapped(self.value)
+        return children_of(value.values if type(value) is RankValues else value) or {}
 
     @property
     def has_children(self) -> bool:
-        return self.container is not None and bool(self.value)
+        return bool(self.children)
 
 
 def nodes_by_name(index: CheckpointIndex, other: CheckpointIndex) -> dict[str, Node]:
@@ -43,16 +65,14 @@ def nodes_by_name(index: CheckpointIndex, other: CheckpointIndex) -> dict[str, N
 
     def add(node: Node) -> None:
         path, value = node
-        if type(value) is TensorRef:
-            nodes[value.name] = node
+        if type(ref := unwrapped(value)) is TensorRef:
+            nodes[ref.name] = node
             return
         name = leaf_name(path) if path or node.container is None else ROOT
         if name in index.entries or nodes.setdefault(name, node) is not node:
             alike[name].append(node)
-        if node.container is not None:
-            items = value.values if type(value) is RankValues else value
-            for key, item in items.items() if isinstance(items, dict) else enumerate(items):
-                add(Node((*path, key), item))
+        for key, item in node.children.items():
+            add(Node((*path, key), item))
 
     tree = index.tree
     if type(tree) is FlatTree:  # Most formats cannot say that a state dict was an OrderedDict.
@@ -75,10 +95,29 @@ def nodes_by_name(index: CheckpointIndex, other: CheckpointIndex) -> dict[str, N
 
 def shown(value: Any) -> str:
     """Like `repr`, but for integers of any size, and the same for equal sets."""
-    if type(value) in (set, frozenset):
-        return f"{type(value).__name__}({{{', '.join(sorted(map(shown, value)))}}})"
-    return key_text(value) if type(value) is int else repr(value)
+    if (kind := type(value)) is Value and value.type_name in ("set", "frozenset"):
+        members = children_of(value.data) or {}
+        return f"{value.type_name}({{{', '.join(sorted(map(shown, members.values())))}}})"
+    if kind in (set, frozenset):
+        return shown(Value(kind.__name__, tuple(value)))
+    if kind is Value:
+        data = shown(value.data)
+        return value.type_name + (data if type(value.data) is tuple else f"({data})")
+    if kind is Instance:
+        parts = (value.contents,) if value.details is None else (value.details, value.contents)
+        return f"{value.type_name}({', '.join(map(shown, parts))})"
+    if kind in MAPPINGS:
+        return f"{{{', '.join(f'{shown(key)}: {shown(item)}' for key, item in value.items())}}}"
+    if kind in CONTAINERS:
+        return f"({', '.join(map(shown, value))})"
+    return key_text(value) if kind is int else repr(value)
 
 
 def exact_text(value: Any) -> str:
-    return tree_codec.exact_text(value) if tree_codec.is_plain_value(value) else shown(value)
+    """A pickle's sets and complex numbers are live ones, and must equal our stored ones."""
+    if tree_codec.is_plain_value(value):
+        return tree_codec.exact_text(value)
+    try:
+        return tree_codec.exact_text(stored_form(value))
+    except InvalidArgumentError:
+        return shown(value)

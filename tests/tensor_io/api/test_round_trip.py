@@ -1,7 +1,7 @@
 import gc
 import math
 import random
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict
 
 import ml_dtypes
 import numpy as np
@@ -139,10 +139,7 @@ def cyclic():
     ("state", "message"),
     [
         ({"a": {"b": [object()]}}, "'a/b/0'.*builtins.object"),
-        ({"a": {1, 2}}, "'a'.*set"),
-        ({"a": defaultdict(int)}, "'a'.*defaultdict"),
-        ({"a": namedtuple("Pair", "x")(1)}, "'a'.*Pair"),
-        ({"a": {1.5: 2}}, "keys must be str or int"),
+        ({"a": {object(): 2}}, "as a key, builtins.object"),
         ({"a/b": np.ones(1), "a": {"b": np.ones(1)}}, "'a/b'.*one name"),
         ({1: np.ones(1), "1": np.ones(1)}, "one name"),
         ({"a": np.ones(1, np.complex128)}, "'a'.*complex128"),

@@ -50,9 +50,9 @@ OTHER = [
     ),
     (safetensors_bytes({"a": tensor(0, 1, [1], "F128")}, b"x"), tq.UnimplementedError, "'F128'"),
     (
-        safetensors_bytes({"__metadata__": {"tensorquay.version": "2"}}),
+        safetensors_bytes({"__metadata__": {"tensorquay.version": "3"}}),
         tq.UnimplementedError,
-        "version 2",
+        "version 3",
     ),
     (b'{"architectures": []}', tq.InvalidArgumentError, "no weight_map"),
 ]
