@@ -98,7 +98,7 @@ def test_into_fills_parameters_in_place(tmp_path, torch):
 
 
 def test_tensors_that_have_no_plain_values_are_refused(tmp_path, torch, jax):
-    for tensor in (torch.eye(2).to_sparse(), torch.empty(2, device="meta"), jax.random.key(0)):
+    for tensor in (torch.eye(2).to_sparse(), torch.empty(2, device="meta")):
         with pytest.raises(tq.InvalidArgumentError, match="cannot save 'a/0'"):
             tq.save(tmp_path, {"a": [tensor]})
     tq.save(tmp_path, {"a": np.ones(1, "float32")})

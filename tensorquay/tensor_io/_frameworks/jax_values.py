@@ -1,5 +1,6 @@
 """JAX's value types, its typed keys, and the classes that are registered as its pytree nodes."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -27,10 +28,14 @@ def to_value(value: Any) -> Value | None:
 def take_apart(node: Any) -> Parts | None:
     if isinstance(node, jax.Array | jax.ShapeDtypeStruct):
         return _key_parts(node) if jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key) else None
-    found, structure = jax.tree_util.tree_flatten_with_path(node, lambda item: item is not node)
-    if len(found) == 1 and found[0][1] is node:
+    calls = itertools.count()
+    children, structure = jax.tree_util.tree_flatten(node, lambda item: next(calls) > 0)
+    if structure.node_data() is None:
         return None
-    keys, children = [_key(path[0]) for path, _ in found], [child for _, child in found]
+    if any(child is node for child in children):
+        raise TypeError("it contains itself")
+    found, _ = jax.tree_util.tree_flatten_with_path(node, lambda item: item is not node)
+    keys = [_key(path[0]) for path, _ in found]
     contents: Any = dict(zip(keys, children, strict=True))
     is_keyed = any(isinstance(path[0], jax.tree_util.DictKey) for path, _ in found)
     if len(contents) < len(keys) or (keys and not is_keyed and keys == list(range(len(keys)))):

@@ -1,6 +1,5 @@
 """What a load does beyond reading: agrees on one version, and gives out the PerRank values."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xxhash import xxh3_64
@@ -15,14 +14,9 @@ from tensorquay.tensor_io._model.tree import (
     OwnRankValue,
     Path,
     RankValues,
-    leaf_name,
     map_tree,
 )
 from tensorquay.tensor_io._ranks.coordinator import Operation
-from tensorquay.tensor_io._read.planner import ReadPlan
-from tensorquay.tensor_io._state.building import Builder
-
-_WANTED_BYTES_PER_GAP_BYTE = 16
 
 
 def require_one_version(operation: Operation, index: CheckpointIndex, url: object) -> None:
@@ -64,32 +58,13 @@ class RankView:
 
     def __init__(self, index: CheckpointIndex, operation: Operation) -> None:
         self.rank, self._world_size = operation.rank, operation.world_size
-        self.from_other_world_size: set[str] = set()
-        """The names of the PerRank values that another number of ranks saved."""
         self.has_own_values = False
         self.tree = index.tree
         if registry.named(index.format).holds_per_rank:
             self.tree = map_tree(index.tree, self._select_value, skip=BUILTIN_VALUES)
 
     def _select_value(self, path: Path, leaf: Any) -> Any:
-        if type(leaf) is RankValues:
-            if len(leaf.values) == self._world_size:
-                self.has_own_values = True
-                return OwnRankValue((leaf.values[self.rank],))
-            self.from_other_world_size.add(leaf_name(path))
+        if type(leaf) is RankValues and len(leaf.values) == self._world_size:
+            self.has_own_values = True
+            return OwnRankValue((leaf.values[self.rank],))
         return leaf
-
-
-def with_tensors(
-    tree: Any, tensors: Mapping[str, Any], framework: str | None = None, url: object = None
-) -> Any:
-    """The state that the tree of a `RankView` stands for."""
-    state = (builder := Builder(tensors, framework=framework, url=url)).build(tree)
-    builder.warn()
-    return state
-
-
-def skip_other_ranks_rows(plan: ReadPlan, box_sizes: Sequence[int]) -> None:
-    """Reads through only smaller gaps when this rank's boxes are small."""
-    mean = sum(box_sizes) // max(len(box_sizes), 1)
-    plan.widest_gap = min(plan.widest_gap, mean // _WANTED_BYTES_PER_GAP_BYTE)

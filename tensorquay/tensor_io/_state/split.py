@@ -1,6 +1,5 @@
 """Walks a user's state, and takes it apart into its tensors and a tree that refers to them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.folder.writer import OutgoingPiece
 from tensorquay.tensor_io._formats.record import Format
 from tensorquay.tensor_io._formats.safetensors.writer import check_storable, dtype_name
-from tensorquay.tensor_io._frameworks import Described, framework_of
+from tensorquay.tensor_io._frameworks import Described, framework_of, spans_hosts
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.index import FlatTree, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import TENSOR_COUNT, TENSOR_RANK
@@ -25,36 +24,6 @@ from tensorquay.tensor_io._state.carried import Carried
 from tensorquay.tensor_io._state.clashes import check_leaf_names, claim_name
 from tensorquay.tensor_io._state.leaves import PerRank, division_of, is_divided, is_tensor
 from tensorquay.tensor_io._state.storing import TreeMaker
-
-
-class StateWalker(ABC):
-    """Tells the kinds of leaf apart, and names them. Built-in values are passed over."""
-
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-
-    def walk(self, node: Any, path: Path = ()) -> Any:
-        """Gives a copy of the tree in which each leaf is replaced by what its method returns."""
-        return map_tree(node, self._visit, path, BUILTIN_VALUES)
-
-    def _visit(self, path: Path, leaf: Any) -> Any:
-        if is_tensor(leaf) or is_divided(leaf):
-            return self._on_tensor(path, leaf_name(path), leaf)
-        if type(leaf) is PerRank:
-            return self._on_per_rank(path, leaf_name(path), leaf, (*path, self._rank))
-        return self._on_value(path, leaf)
-
-    @abstractmethod
-    def _on_tensor(self, path: Path, name: str, leaf: Any) -> Any:
-        """For a framework's tensor, an open checkpoint's handle, a Shard or a DTensor."""
-
-    @abstractmethod
-    def _on_per_rank(self, path: Path, name: str, leaf: PerRank, value_path: Path) -> Any:
-        """`value_path` is where this rank's value is stored."""
-
-    @abstractmethod
-    def _on_value(self, path: Path, leaf: Any) -> Any:
-        """For any other leaf."""
 
 
 class LocalTensor(NamedTuple):
@@ -94,6 +63,8 @@ class SplitState(TreeMaker):
         """This rank's value of each PerRank, encoded. `tree` has an empty RankValues for it."""
         self.has_pieces = False
         """Whether there is a Shard, a DTensor or a PerRank, which need an index of pieces."""
+        self.across_hosts: list[str] = []
+        """The names of the arrays that only a coordinator can save."""
         self._paths: dict[str, Path] = {}
         self._first_names: dict[Hashable, str] = {}
         self._divided: dict[str, tuple[Shape, list[OutgoingPiece]]] = {}
@@ -234,6 +205,8 @@ class SplitState(TreeMaker):
         if self._in_per_rank:
             raise refusal(path, f"a PerRank cannot hold a {type(leaf).__name__}")
         self.has_pieces = True
+        if spans_hosts(leaf):
+            self.across_hosts.append(name)
         try:
             shape, local, views = division_of(leaf)
         except TypeError as problem:

@@ -53,9 +53,6 @@ class TreeMaker:
         try:
             value = as_value(node)
             parts = None if value else take_apart(node)
-        except RecursionError:  # JAX follows a node that is its own child.
-            self.refusals.add(path, f"it contains itself, {_ENDLESS}")
-            return None
         except Exception as error:  # The user's to_state and tree_flatten may raise anything.
             is_ours = type(error) in (TypeError, InvalidArgumentError)
             self.refusals.add(path, str(error) if is_ours else f"taking it apart raised {error!r}")

@@ -8,6 +8,7 @@ from tensorquay.tensor_io._model.parts import Parts
 from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, CONTAINERS, MAPPINGS, Instance
 from tensorquay.tensor_io._state import registered
 from tensorquay.tensor_io._state.instances import as_value, take_apart
+from tensorquay.tensor_io._state.leaves import PerRank
 from tensorquay.tensor_io._state.storing import stored_form
 
 
@@ -79,6 +80,8 @@ def classes_in(template: Any) -> dict[str, Parts]:
         seen[id(node)] = node
         if type(node) in (*CONTAINERS, set, frozenset):
             pending += [*node, *(node.values() if type(node) in MAPPINGS else ())]
+        elif type(node) is PerRank:
+            pending += node.values or [node.value]
         elif not _is_value(node) and (parts := take_apart(node)):
             if not parts.has_static_part:
                 found.setdefault(parts.type_name, parts)
