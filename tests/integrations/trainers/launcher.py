@@ -1,5 +1,6 @@
 """Runs one job for each line of its input, in processes forked after the slow imports."""
 
+import gc
 import importlib
 import json
 import os
@@ -40,11 +41,12 @@ def run_rank(job, function, rank, port):
 
 def main():
     importlib.import_module("torch").set_num_threads(1)
-    for name in ("botocore.session", "torch._dynamo"):
+    for name in ("botocore.session", "tensorquay.tensor_io._run.manager", "torch._dynamo"):
         importlib.import_module(name)
     for line in sys.stdin:
         job, port, ranks = json.loads(line), free_port(), []
         module = importlib.import_module(f"{__package__}.{job['module']}")
+        gc.freeze()  # Both trainers collect, which would walk and copy all that is imported.
         for rank in range(job["ranks"]):
             if (pid := os.fork()) == 0:
                 run_rank(job, getattr(module, job["function"]), rank, port)
