@@ -139,6 +139,11 @@ def resume_on_other_schemes(bucket, plugin_folder):
     assert fit("lake://run", 3).steps_run == STEPS_PER_EPOCH
 
 
+def resume(url, options):
+    tq.configure(filesystems={url.partition(":")[0]: options})
+    assert [fit(url, epochs).steps_run for epochs in (1, 2)] == [STEPS_PER_EPOCH] * 2
+
+
 def keep_the_best(url):
     plugin, model = CheckpointIO(), Model()
     saver = ModelCheckpoint(url, "{epoch}-{score:.1f}", "score", save_top_k=2, save_last=True)

@@ -22,6 +22,10 @@ def test_last_the_root_folder_and_the_csv_logger_work_on_every_kind_of_scheme(li
     lightning("resume_on_other_schemes", bucket=s3.bucket, plugin_folder=EXAMPLES / "sqlite-plugin")
 
 
+def test_last_is_found_where_the_url_names_a_host(lightning, sftp):
+    lightning("resume", url=f"{sftp.url}/run", options=sftp.options)
+
+
 def test_top_k_best_and_version_counters_work_on_a_bucket(lightning, s3):
     lightning("keep_the_best", url=f"{s3.url}/run")
 
