@@ -1,23 +1,23 @@
 """Turns entries into the user's tensors: in a framework, on a device, cast, or mapped."""
 
-import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.plugin_api import _warnings as warnings
-from tensorquay.plugin_api._errors import InvalidArgumentError, ResourceExhaustedError
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._formats.source import Source
-from tensorquay.tensor_io._frameworks import Placement, Ranges, framework_for
+from tensorquay.tensor_io._frameworks import Placement, framework_for
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import FRAMEWORKS, Entry
 from tensorquay.tensor_io._model.outgoing import batches
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.casts import Casts
+from tensorquay.tensor_io._read.groups import Group
 from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.planner import ReadPlan
 
@@ -89,71 +89,8 @@ def warn_of_rank_parts(entries: Mapping[str, Entry], names: Iterable[str]) -> No
         )
 
 
-class _Group:
-    """Tensors of one framework that go to one place, with one dtype, in whatever kinds."""
-
-    def __init__(self, framework: str, device: Any, box: Ranges | None) -> None:
-        self.framework = framework_for(framework)
-        self.device = self.framework.resolve_device(device)
-        self.box = box
-        self.dtypes: dict[Entry, np.dtype[Any]] = {}
-        self.filled: dict[Entry, Any] = {}
-        """One destination for all kinds, so that a parameter and a tensor can share memory."""
-        self.parts: dict[Entry, _Part] = {}
-        self.tensors: dict[str, dict[Entry, Any]] = {}
-        """By kind."""
-
-    def want(self, entry: Entry, dtype: np.dtype[Any], kind: str) -> dict[Entry, Any]:
-        """Gives the table in which the tensor will be."""
-        self.dtypes[entry] = dtype
-        if self.box is not None or self.device is not None:
-            shape = entry.shape if self.box is None else tuple(map(len, self.box))
-            part = replace(entry, shape=shape, dtype=dtype)
-            boxes = self.framework.local_boxes(part, self.device)
-            if boxes is not None or self.box is not None:
-                self.parts[entry] = _Part(part, boxes)
-        table = self.tensors.get(kind) or self.tensors.setdefault(kind, {})
-        table[entry] = None
-        return table
-
-    def nbytes(self, entry: Entry) -> int:
-        part = self.parts.get(entry)
-        return entry.nbytes if part is None else sum(part.counts) * entry.dtype.itemsize
-
-    def finish(self, entries: Iterable[Entry]) -> None:
-        framework, device, parts = self.framework, self.device, self.parts
-        for entry in entries:
-            filled, part = self.filled.pop(entry), parts.get(entry)
-            for kind, table in self.tensors.items():
-                if entry not in table:
-                    continue
-                if part is None:
-                    table[entry] = framework.finish(entry, filled, kind, device)
-                elif part.divided is None:
-                    table[entry] = framework.finish(part.entry, *filled.values(), kind, device)
-                else:
-                    table[entry] = framework.join(part.entry, filled, kind, device)
-
-
-class _Part(NamedTuple):
-    """A tensor of which this process reads only some boxes."""
-
-    entry: Entry
-    """With the shape and the dtype of the result."""
-    divided: list[Ranges] | None
-    """The boxes of the result that this process holds, or None if it holds all of it."""
-
-    @property
-    def boxes(self) -> list[Ranges]:
-        return [tuple(map(range, self.entry.shape))] if self.divided is None else self.divided
-
-    @property
-    def counts(self) -> list[int]:
-        return [math.prod(map(len, box)) for box in self.boxes]
-
-
 class _Wanted(NamedTuple):
-    group: _Group
+    group: Group
     entry: Entry
     nbytes: int
 
@@ -180,94 +117,60 @@ def materialize(
     source.check_sizes(piece.file for name in saved_kinds for piece in entries[name].pieces)
     plan, casts, placements = plan or ReadPlan(source), casts or Casts(), placements or {}
     warn_of_rank_parts(entries, saved_kinds)
-    groups: dict[tuple[Any, ...], _Group] = {}
+    groups: dict[tuple[Any, ...], Group] = {}
 
-    def group_for(kind: str, device: Any = None, box: Any = None, dtype: Any = None) -> _Group:
-        key = (framework := kind.partition(".")[0]), device, box, dtype
+    def table_for(kind: str, device: Any, box: Any, dtype: Any) -> dict[Entry, Any]:
+        key = (framework := framework_for(kind)), device, box, dtype
         if key not in groups:
-            groups[key] = _Group(framework, options.device if device is None else device, box)
-        return groups[key]
+            cast = None if options.dtype is None else options.dtype_for
+            device = options.device if device is None else device
+            groups[key] = Group(framework, device, box, cast if dtype is None else lambda _: dtype)
+        return groups[key].tensors.setdefault(kind, {})
 
-    kinds = {saved: options.kind_for(saved) for saved in set(saved_kinds.values())}
-    unplaced: dict[str, _Group] = {}
+    unplaced = saved_kinds.values()
+    if placements:
+        unplaced = {name: it for name, it in saved_kinds.items() if name not in placements}.values()
+    by_kind = {kind: table_for(options.kind_for(kind), None, None, None) for kind in set(unplaced)}
+    placed = {
+        name: table_for(it.kind, it.device, it.box, it.dtype)
+        for name, it in placements.items()
+        if name in saved_kinds
+    }
+    tables = [placed[name] if name in placed else by_kind[it] for name, it in saved_kinds.items()]
+    wanted = [entries[name] for name in saved_kinds]
+    for table, entry in zip(tables, wanted, strict=True):
+        table[entry] = None
     cast_names: dict[Entry, str] = {}
-    tables = []
-    for name, saved in saved_kinds.items():
-        entry = entries[name]
-        if (placed := placements.get(name)) is not None:
-            kind, dtype = placed.kind, placed.dtype
-            group = group_for(kind, placed.device, placed.box, dtype)
-        else:
-            kind, dtype = kinds[saved], entry.dtype
-            group = unplaced.get(kind) or unplaced.setdefault(kind, group_for(kind))
-            if options.dtype is not None:
-                dtype = options.dtype_for(entry)
-                casts.note_if_quantized(name, entry)
-        if dtype is not entry.dtype:
-            cast_names.setdefault(entry, name)
-        tables.append(group.want(entry, dtype, kind))
+    for name in saved_kinds if placed or options.dtype is not None else ():
+        cast_names.setdefault(entries[name], name)
+        if options.dtype is not None and name not in placed:
+            casts.note_if_quantized(name, entries[name])
+    box_sizes = [size for group in groups.values() for size in group.find_boxes()]
 
-    def allocate(group: _Group, entry: Entry, dtype: np.dtype[Any]) -> Any:
-        try:
-            return group.framework.allocate(entry, dtype, group.device)
-        except MemoryError as cause:
-            raise ResourceExhaustedError(
-                f"no memory for tensor {entry.name!r}; read slices, or use iter_tensors"
-            ) from cause
-
-    def prepare(group: _Group, entry: Entry, plan: ReadPlan) -> Any:
-        dtype, name = group.dtypes[entry], cast_names.get(entry, "")
-        if (part := group.parts.get(entry)) is None:
-            view = mapped.view(entry, dtype, plan) if mapped and group.device is None else None
-            if view is not None:
-                return view
-            made = allocate(group, entry, dtype)
-            plan.add(entry, casts.into(name, entry, made, dtype) if cast_names else made)
-            return made
-        boxes = {}
-        for box in part.boxes:
-            boxes[box] = made = allocate(group, replace(entry, shape=tuple(map(len, box))), dtype)
-            if group.box is not None:
-                box = tuple(of[it.start : it.stop] for it, of in zip(box, group.box, strict=True))
-            plan.add(entry, casts.into(name, entry, made, dtype), box)
-        return boxes
-
-    box_sizes = [
-        count * entry.dtype.itemsize
-        for group in groups.values()
-        for entry, part in group.parts.items()
-        for count in part.counts
-    ]
-
-    def run(plan: ReadPlan) -> None:
+    def read(plan: ReadPlan, batch: list[tuple[Group, Iterable[Entry]]]) -> None:
+        for group, its_entries in batch:
+            group.prepare(its_entries, plan, casts, cast_names, mapped)
         if box_sizes:
             plan.skip_other_ranks_rows(box_sizes)
         # Bypass the block cache for boxes: its blocks would hold other ranks' rows too.
         plan.run(progress, bulk=bulk or bool(box_sizes))
+        for group in dict(batch):
+            group.finish()
 
     at_once = [group for group in groups.values() if not group.framework.TAKES_WHOLE_ARRAYS]
     later = [
         _Wanted(group, entry, group.nbytes(entry))
         for group in groups.values()
         if group.framework.TAKES_WHOLE_ARRAYS
-        for entry in group.dtypes
+        for entry in group.entries()
     ]
-    for group in at_once:
-        group.filled = {entry: prepare(group, entry, plan) for entry in group.dtypes}
+    if later:  # In the order of the names, neighbours in a file share a batch and a request.
+        order = {entry: at for at, entry in enumerate(wanted)}
+        later.sort(key=lambda it: order[it.entry])
     if progress and later:
-        progress.expect(sum(it.nbytes(entry) for it in groups.values() for entry in it.dtypes))
-    run(plan)
-    for group in at_once:
-        group.finish(group.dtypes)
-    # In the order of the names, so that neighbours in a file stay in one batch and one request.
-    order = {entries[name]: at for at, name in enumerate(saved_kinds if later else ())}
-    later.sort(key=lambda wanted: order[wanted.entry])
+        progress.expect(sum(it.nbytes(entry) for it in groups.values() for entry in it.entries()))
+    read(plan, [(group, group.entries()) for group in at_once])
     for batch in batches(later, runtime.settings.io.max_buffer_bytes):
-        plan = ReadPlan(source)
-        for group, entry, _ in batch:
-            group.filled[entry] = prepare(group, entry, plan)
-        run(plan)
-        for group, entry, _ in batch:
-            group.finish([entry])
+        read(ReadPlan(source), [(it.group, [it.entry]) for it in batch])
     casts.warn()
-    return {name: table[entries[name]] for name, table in zip(saved_kinds, tables, strict=True)}
+    return dict(zip(saved_kinds, map(getitem, tables, wanted), strict=True))
