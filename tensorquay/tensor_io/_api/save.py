@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorquay.filesystems._core.runtime import Options
+from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.plugin_api._location import Url
+from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._model.annotations import annotations_for
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._model.progress import ProgressOption, reporting
@@ -48,7 +50,15 @@ def prepare_save(
     operation = Operation(coordinator)
     try:
         check_replicas(replicas)
-        split = SplitState(state, operation.rank, saves_alone=coordinator is None)
+        split = SplitState(
+            state, operation.rank, saves_alone=coordinator is None, format=target.record
+        )
+        if coordinator is None and split.across_hosts:
+            raise InvalidArgumentError(
+                f"other hosts have devices of {listed(split.across_hosts)}; save on every host, "
+                "with coordinator=tensorquay.integrations.jax.coordinator()",
+                url=str(target.location),
+            )
         if coordinator is None and split.per_rank_trees:
             warn_of_lone_per_rank(target.location)
         if coordinator is not None or split.has_pieces:
@@ -57,7 +67,7 @@ def prepare_save(
         operation.end(error)
         raise
     annotations = annotations_for(split.tree, split.aliases)
-    target.record.check_tensors(tensors := list(split.tensors.values()))
+    tensors = list(split.tensors.values())
     target.check_chunks(tensor.nbytes for tensor in tensors)
     return PreparedSave(target, tensors, annotations)
 

@@ -32,6 +32,12 @@ class Placement(NamedTuple):
     """The only part that is wanted, as for a Shard."""
 
 
+class WeaklyTyped(NamedTuple):
+    """The device of a JAX array whose dtype gives way to others, as a Python number's does."""
+
+    device: Any
+
+
 class Division(NamedTuple):
     """A divided tensor's whole shape, and what this rank has of it."""
 
@@ -119,6 +125,17 @@ def job_size() -> int:
         return int(jax.process_count())
     sizes = (os.environ.get(variable, "") for variable in _WORLD_SIZE_VARIABLES)
     return next((int(size) for size in sizes if size.isdecimal()), 1)
+
+
+def counter_placement(value: Any, entry: Entry, kind: str) -> Placement | None:
+    """For a stored scalar that replaces `value` in a template, if that says anything of it.
+
+    jit makes a Python int weakly typed, and a strongly typed one would change the dtypes of what is
+    computed from it.
+    """
+    if kind != "jax" or type(value) is not int or entry.dtype.name not in ("int32", "int64"):
+        return None
+    return Placement((), entry.dtype, kind, WeaklyTyped(None))
 
 
 def spans_hosts(leaf: Any) -> bool:

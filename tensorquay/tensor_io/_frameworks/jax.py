@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.experimental
 import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import Described, Division, Placement, Ranges
+from tensorquay.tensor_io._frameworks import Described, Division, Placement, Ranges, WeaklyTyped
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
@@ -22,12 +22,6 @@ _ALIGNMENT = 64  # XLA adopts host memory only at this alignment, and copies it 
 # JAX renamed the first in 0.8 and the second in 0.7. Before 0.5 it has no mesh to leave.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _set_mesh = getattr(jax, "set_mesh", getattr(jax.sharding, "use_mesh", nullcontext))
-
-
-class _Weak(NamedTuple):
-    """The device of a weakly typed array, such as the one that jit makes of a Python number."""
-
-    device: Any
 
 
 def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
@@ -51,7 +45,7 @@ def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
 
 def describe(name: str, tensor: Any) -> Described:
     if not isinstance(tensor.dtype, np.dtype):
-        raise TypeError("a typed PRNG key cannot be stored; save jax.random.key_data(key)")
+        raise TypeError("a typed PRNG key has no elements of its own; use jax.random.key_data(key)")
     if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted():
         raise TypeError("the array is traced or deleted, so it has no values")
     if not tensor.is_fully_addressable:
@@ -96,7 +90,7 @@ def placement(leaf: Any) -> Placement:
         leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     if not isinstance(leaf.dtype, np.dtype):
         raise TypeError(f"no stored tensor is {leaf.dtype}")
-    device = _Weak(sharding) if leaf.weak_type else sharding
+    device = WeaklyTyped(sharding) if leaf.weak_type else sharding
     return Placement(tuple(leaf.shape), leaf.dtype, "jax", device)
 
 
@@ -114,7 +108,7 @@ def _on_current_mesh(sharding: Any) -> Any:
 
 
 def resolve_device(device: Any) -> Any:
-    if isinstance(device, _Weak):
+    if isinstance(device, WeaklyTyped):
         return device
     if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
         return device
@@ -136,14 +130,14 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
-    if isinstance(device, _Weak):
+    if isinstance(device, WeaklyTyped):
         return _weakened(finish(entry, filled, kind, device.device))
     with _placing(entry, device):
         return jax.device_put(filled, device, may_alias=True).block_until_ready()
 
 
 def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
-    sharding = device.device if isinstance(device, _Weak) else device
+    sharding = device.device if isinstance(device, WeaklyTyped) else device
     if not isinstance(sharding, jax.sharding.Sharding) or sharding.is_fully_addressable:
         return None
     with _placing(entry, sharding):
@@ -153,7 +147,7 @@ def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
 
 
 def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -> Any:
-    if isinstance(device, _Weak):
+    if isinstance(device, WeaklyTyped):
         return _weakened(join(entry, filled, kind, device.device))
 
     def values_at(index: tuple[slice, ...]) -> Array:

@@ -1,4 +1,4 @@
-"""A coordinator on a key-value store that has the methods of torch.distributed's.
+"""A coordinator on a key-value store, such as that of torch.distributed or jax.distributed.
 
 It polls, and never blocks in the store: a blocking call would hold the connection against other
 threads, and could not notice that a rank has failed.
@@ -28,7 +28,7 @@ from tensorquay.plugin_api._errors import (
 from tensorquay.plugin_api._redaction import redact
 
 _ABSENT = b"?"
-_MOST_VALUE_BYTES = 4 << 20  # torch's server refuses a value over 8 MiB.
+_MOST_VALUE_BYTES = 3 << 20  # Older JAX refuses a message over 4 MiB, and torch one over 8 MiB.
 _POLLS_PER_SECOND = 2000  # All ranks together slow down to this rate in a long wait.
 _GRACE_SECONDS = 5.0
 _SHARED_KEYS = ("arrived", "pulse", "searching", "failure", "left", "leftovers")
@@ -187,6 +187,8 @@ class KeyValueCoordinator:
 
     def _report(self, operation: int, report: dict[str, Any]) -> None:
         text = json.dumps(report, default=str, skipkeys=True).encode()
+        if len(text) > _MOST_VALUE_BYTES:  # The store would refuse it, and nobody would be told.
+            text = json.dumps({**report, "details": {}}).encode()
         self._store.compare_set(self._key(operation, "failure"), b"", text)
 
     def _failure(self, operation: int) -> dict[str, Any] | None:

@@ -264,7 +264,7 @@ def _nodes(node: Any, path: Path) -> Iterator[tuple[Path, str]]:
                 yield from _nodes(item, (*path, tree_codec.decode(key)))
             for item in metadata:
                 yield from _nodes(item, (*path, (MODULE_VERSIONS,)))
-        case ["instance", name, contents, *details]:
+        case ["instance" | "container", name, contents, *details]:
             inside = _nodes(contents, path)
             yield path, f"a {name} of {' and '.join([next(inside)[1], *map(repr, details)])}"
             yield from inside

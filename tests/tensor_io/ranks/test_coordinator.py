@@ -80,6 +80,20 @@ def test_the_first_failure_stands_and_holds_no_secret():
         assert "hunter2" not in f"{error} {error.payload}"
 
 
+def test_a_failure_whose_payload_is_too_large_for_the_store_still_arrives():
+    def hook(rank, method, key, *arguments):
+        if any(type(value) is bytes and len(value) > 4 << 20 for value in arguments):
+            raise RuntimeError("the message is too large")
+
+    def work(c, number):
+        if c.rank:
+            return c.fail(number, tq.InvalidArgumentError("many", payload={"all": "x" * (5 << 20)}))
+        return c.barrier(number)
+
+    error, _ = World(2, hook).outcomes(operation(work))
+    assert (type(error), error.payload["error"]) == (tq.AbortedError, "InvalidArgumentError: many")
+
+
 def test_signs_of_life_hold_off_the_timeout():
     def work(c, number):
         for _ in range(8 if c.rank == 1 else 0):
