@@ -28,16 +28,18 @@ class MisfitError(Exception):
 class Target:
     """A tensor to fill. Making one raises TypeError if it cannot be filled with anything."""
 
-    def __init__(self, name: str, tensor: Any, tie: Hashable, *, casts: bool) -> None:
+    def __init__(self, name: str, tensor: Any, tie: Hashable, casts: bool) -> None:
         self.tensor, self.casts = tensor, casts
         shape, local, boxes = division_of(tensor) if is_divided(tensor) else (None, tensor, None)
         if (framework := framework_of(local)) is None:
             raise TypeError(f"a {type(local).__name__} cannot be filled")
-        if is_meta(local):
-            raise TypeError("it is on the meta device; pass its module, or use like=")
-        self.framework = framework
-        have, _, memory = framework.describe(name, local)
-        self.dtype, self.nbytes = have.dtype, have.nbytes
+        try:
+            have, _, memory = framework.describe(name, local)
+        except TypeError:
+            if is_meta(local):
+                raise TypeError("it is on the meta device; pass its module, or use like=") from None
+            raise
+        self.framework, self.dtype, self.nbytes = framework, have.dtype, have.nbytes
         self.shape = have.shape if shape is None else shape
         self.boxes: list[tuple[Shape, Any]] = [((), tensor)] if boxes is None else boxes
         if tie is None:
@@ -52,7 +54,7 @@ class Fills:
     def __init__(self, source: Source, options: LoadOptions) -> None:
         self._source, self._options = source, options
         self.plan, self.casts = ReadPlan(source), Casts()
-        self._filled_from: dict[Hashable, tuple[str, Entry, Target]] = {}
+        self._filled_from: dict[Hashable, tuple[str, Entry, Any, Shape]] = {}
         self.footprints: list[tuple[str, Footprint]] = []
         self.box_sizes: list[int] = []
 
@@ -67,25 +69,25 @@ class Fills:
             raise MisfitError(misfit(target.dtype, target.shape, dtype, entry.shape))
         if self._options.dtype is not None:
             self.casts.note_if_quantized(name, entry)
+        corner = target.boxes[0][0] if target.boxes else ()
         if target.tie in self._filled_from:
-            other, others_entry, first = self._filled_from[target.tie]
-            is_alike = [at for at, _ in first.boxes] == [at for at, _ in target.boxes]
-            if not is_alike or not self._are_equal(entry, others_entry, target):
+            other, others_entry, first, others_corner = self._filled_from[target.tie]
+            if corner != others_corner or not self._are_equal(entry, others_entry, target):
                 raise MisfitError(f"it is tied to {other!r}, but their stored values differ")
-            return first.tensor if target.casts else target.tensor  # A module may give copies.
+            return first if target.casts else target.tensor  # A module may give copies.
         for start, box in target.boxes:
             destination = target.framework.destination(box)
             filled = self.casts.into(name, entry, destination, dtype)
-            self.plan.add(entry, filled, _ranges(start, box) or None)
+            self.plan.add(entry, filled, _ranges(start, box) if start else None)
             self.footprints.append((name, footprint_of(destination)))
             self.box_sizes.append(target.nbytes // len(target.boxes))
         if target.tie is not None:
-            self._filled_from[target.tie] = name, entry, target
+            self._filled_from[target.tie] = name, entry, target.tensor, corner
         return target.tensor
 
     def filled(self, tie: Hashable) -> Any:
         """The tensor that is to be filled among those with this tie, or None."""
-        return self._filled_from[tie][2].tensor if tie in self._filled_from else None
+        return self._filled_from[tie][2] if tie in self._filled_from else None
 
     def _are_equal(self, first: Entry, second: Entry, target: Target) -> bool:
         """Whether two stored tensors agree where `target` is. Reads them unless hashes tell."""

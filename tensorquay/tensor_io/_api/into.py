@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -11,7 +12,6 @@ from tensorquay.tensor_io._api.chosen import Chosen, is_of_another_world, slashe
 from tensorquay.tensor_io._api.fills import Fills, MisfitError, Target
 from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches
 from tensorquay.tensor_io._api.overlap import overlaps
-from tensorquay.tensor_io._api.renaming import items_of
 from tensorquay.tensor_io._frameworks import Placement, framework_of
 from tensorquay.tensor_io._frameworks.stateful import (
     Commit,
@@ -19,7 +19,7 @@ from tensorquay.tensor_io._frameworks.stateful import (
     is_stateful,
     match_stateful,
 )
-from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
+from tensorquay.tensor_io._model.index import Entry, FlatTree, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
@@ -52,9 +52,13 @@ class Into(Matcher):
         self._commits: list[Commit] = []
         self._objects: list[tuple[str, Any]] = []
         self._containers: list[str] = []
-        self._trees: list[tuple[str, Any]] = []
+        self._fresh_optimizers: list[str] = []
         self._tied: dict[str, Any] = {}
         """The targets that the file lacks, but that are filled through a tie."""
+
+    @property
+    def has_objects(self) -> bool:
+        return bool(self._objects)
 
     def match(self, into: Any, fills: Fills, *, strict: bool, world_size: int) -> Make:
         self.add_tree("", into)
@@ -64,8 +68,8 @@ class Into(Matcher):
         for name, other in overlaps(fills.footprints):
             shared = "its elements share memory" if name == other else f"it overlaps {other!r}"
             self.refuse(name, f"{shared}, so one value would overwrite another")
-        for name, tree in self._trees:
-            self._check_fresh_optimizers(tree, name and f"{name}/", world_size)
+        for name in self._fresh_optimizers:
+            self._check_fresh_optimizer(name, world_size)
         self.expect_only_claimed(self._beside(in_trees))
         for name in self._containers:
             self.expect_only_claimed(self._inside(name))
@@ -89,7 +93,10 @@ class Into(Matcher):
 
         for commit in self._commits:
             commit(loaded)
-        state = builder.build(kept.root)
+        if type(kept.tree) is FlatTree and not self.wanted:  # The quick way.
+            state = {name: self.given[name] for name in kept.kinds}
+        else:
+            state = builder.build(kept.root)
         for name, tensor in self._tied.items():
             _insert(state, name, tensor)
         return state
@@ -125,7 +132,6 @@ class Into(Matcher):
         self._targets[name] = tensor, tie, casts
 
     def add_tree(self, name: str, tree: Any) -> None:
-        self._trees.append((name, tree))
         self._walk(tree, (name,) if name else ())
 
     def _walk(self, node: Any, path: Path) -> None:
@@ -138,6 +144,8 @@ class Into(Matcher):
                 self._walk(node.value, (*path, self.chosen.rank))
         elif (children := self._children(node, name)) is not None:
             TREE_DEPTH.check(len(path) + 1)
+            if is_fresh_optimizer_state(node):
+                self._fresh_optimizers.append(name)
             for key, item in children:
                 if type(item) not in BUILTIN_VALUES:
                     self._walk(item, (*path, key))
@@ -169,35 +177,43 @@ class Into(Matcher):
         return enumerate(node) if isinstance(node, list | tuple) else None
 
     def _plan(self, fills: Fills) -> None:
-        targets: list[tuple[str, str | None, Target]] = []
+        found = {name: self.find(name) for name in self._targets}
+        self.claimed.update(it for it in found.values() if it is not None)
+        ties = self._stored_ties(found) if None in found.values() else set()
+        tied: dict[str, Target] = {}
         for name, (tensor, tie, casts) in self._targets.items():
-            if (found := self.find(name)) is not None:
-                self.claimed.add(found)
             try:
-                targets.append((name, found, Target(name, tensor, tie, casts=casts)))
+                target = Target(name, tensor, tie, casts)
+                if (stored := found[name]) is not None:
+                    self._plan_one(name, stored, target, fills)
+                elif target.tie in ties:
+                    tied[name] = target
+                else:
+                    self.miss(name)
+            except MisfitError as problem:
+                self.mismatch(name, str(problem))
             except TypeError as problem:
                 self.refuse(name, str(problem))
-        stored_ties = {target.tie for _, found, target in targets if found is not None} - {None}
-        for name, found, target in targets:
-            if found is None and target.tie not in stored_ties:
-                self.miss(name)
-            elif found is not None and found not in self.left_out:
-                self._plan_one(name, found, target, fills)
-        for name, found, target in targets:
-            if found is None and (first := fills.filled(target.tie)) is not None:
+        for name, target in tied.items():
+            if (first := fills.filled(target.tie)) is not None:
                 self._tied[name] = first if target.casts else target.tensor
 
+    def _stored_ties(self, found: Mapping[str, str | None]) -> set[Hashable]:
+        """A target that the file lacks is filled all the same if its tie is one of these."""
+        ties = set()
+        for name, target in self._targets.items():
+            with suppress(TypeError):
+                ties.add(None if found[name] is None else Target(name, *target).tie)
+        return ties - {None}
+
     def _plan_one(self, name: str, found: str, target: Target, fills: Fills) -> None:
-        try:
-            if found not in self.chosen.kinds:
-                raise MisfitError("it is a tensor, and the stored one is not")
-            if found in self.given:
-                raise TypeError(f"another tensor is filled from {found!r} too")
-            self.given[found] = fills.add(name, target, self.chosen.entries[found])
-        except MisfitError as problem:
-            self.mismatch(name, str(problem))
-        except TypeError as problem:
-            self.refuse(name, str(problem))
+        if found in self.left_out:
+            return
+        if found not in self.chosen.kinds:
+            raise MisfitError("it is a tensor, and the stored one is not")
+        if found in self.given:
+            raise TypeError(f"another tensor is filled from {found!r} too")
+        self.given[found] = fills.add(name, target, self.chosen.entries[found])
 
     def _beside(self, names: Iterable[str]) -> Iterable[str]:
         """The tensors of the containers in `into=`. A container left out whole is loaded anew."""
@@ -208,26 +224,21 @@ class Into(Matcher):
 
     def _inside(self, name: str) -> Iterable[str]:
         if (found := self.find(name)) is not None:
-            return self.chosen.leaves(found)
+            return () if self.chosen.node(found) == {} else self.chosen.leaves(found)
         prefix = f"{slashed(name)}/"
         return (leaf for leaf in self.chosen.leaves() if slashed(leaf).startswith(prefix))
 
-    def _check_fresh_optimizers(self, node: Any, name: str, world_size: int) -> None:
+    def _check_fresh_optimizer(self, name: str, world_size: int) -> None:
         """Its state would be loaded whole, and its next step would mix that with DTensors."""
-        if not is_fresh_optimizer_state(node):
-            for key, item in items_of(node):
-                if items_of(item):
-                    self._check_fresh_optimizers(item, f"{name}{key}/", world_size)
-            return
-        stored = tensor_refs(self.chosen.node(f"{name}state"))
+        stored = tensor_refs(self.chosen.node(f"{name}/state" if name else "state"))
         entries = [self.chosen.entries[ref.name] for ref in stored]
-        divided, whole = set(), set()
+        divided, whole = set[Shape](), set[Shape]()
         for stored_name, tensor in self.given.items():
             (divided if is_divided(tensor) else whole).add(self.chosen.entries[stored_name].shape)
         was_divided = {it.shape for it in entries if len(it.pieces) > 1 and world_size > 1}
         if was_divided - whole or divided & {entry.shape for entry in entries if entry.shape}:
             self.refuse(
-                name.removesuffix("/"),
+                name,
                 "this optimizer has taken no step, so its state_dict() does not say how to shard "
                 "its state; pass the optimizer itself",
             )

@@ -111,14 +111,18 @@ class Like(Matcher):
     def _wrapper(self, node: Any, template: Template, stored: Any, name: str, path: Path) -> Make:
         """For an enum, a typed key, and anything else that stands for one value."""
         is_plain = not _has_tensors(node)
-        if stored is ABSENT and is_plain:
+        is_leaf = open_template(template.contents) is None
+        if stored is ABSENT and (is_plain or is_leaf):
             return self._keep(node, name)
         if stored is not ABSENT and (problem := template.mismatch(stored)):
             return self._keep(node, name, problem)
         if is_plain:
             make = self._take(unwrapped(stored), name, path)
         else:
+            count = len(self._mismatches.problems)
             make = self._visit(template.contents, path)
+            if is_leaf and len(self._mismatches.problems) > count:
+                return lambda builder: node
         return lambda builder: builder.rebuild(template, make(builder), stored, path)
 
     def _container(self, node: Any, template: Template, stored: Any, name: str, path: Path) -> Make:

@@ -116,9 +116,9 @@ def load(
             elif like is not None:
                 make = (template := Like(chosen, mismatches, options)).match(like, strict=strict)
                 wanted, placements = template.wanted, template.placements
-            options.check_device_is_usable(
-                placements[name].kind if name in placements else wanted[name] for name in wanted
-            )
+            if into is None or not targets.has_objects:  # A module may be what goes to the device.
+                kinds = (placements[n].kind if n in placements else wanted[n] for n in wanted)
+                options.check_device_is_usable(kinds)
             require_one_version(operation, checkpoint._index, checkpoint._location)
             tensors = materialize(
                 source,

@@ -111,15 +111,20 @@ class Matcher:
     def _by_slashed(self) -> dict[str, str | None]:
         names: dict[str, str | None] = {}
         for name in self.chosen.names():
-            names[key] = None if (key := slashed(name)) in names else name
+            key = slashed(name)
+            names[key] = None if key in names else name
         return names
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
 
     def claim_leaves(self, name: str) -> None:
-        if (found := self.find(name)) is not None:
-            self.claimed.update(self.chosen.leaves(found))
+        self.claimed.update(self._leaves(name))
+
+    def _leaves(self, name: str) -> Iterable[str]:
+        if (found := self.find(name)) is None:
+            return ()
+        return (found,) if found in self.chosen.kinds else self.chosen.leaves(found)
 
     def miss(self, name: str) -> None:
         reason = "it is not in the checkpoint"
@@ -129,8 +134,7 @@ class Matcher:
 
     def mismatch(self, name: str, reason: str) -> None:
         self._mismatches.note(self._mismatches.mismatched, name, reason)
-        if (found := self.find(name)) is not None:
-            self.left_out.update(self.chosen.leaves(found))
+        self.left_out.update(self._leaves(name))
 
     def refuse(self, name: str, reason: str) -> None:
         self._mismatches.note(None, name, reason)

@@ -19,7 +19,7 @@ from tensorquay.tensor_io._frameworks import torch as tensors
 from tensorquay.tensor_io._frameworks.stateful import Commit, Targets
 from tensorquay.tensor_io._model.dtypes import is_floating
 from tensorquay.tensor_io._model.index import Entry
-from tensorquay.tensor_io._model.tree import MODULE_VERSIONS
+from tensorquay.tensor_io._model.tree import MODULE_VERSIONS, children_of, tensor_refs
 
 _EXTRA_STATE = "_extra_state"
 _COMPILED = "_orig_mod"
@@ -30,12 +30,18 @@ def match(
     objects: Sequence[tuple[str, Any]], targets: Targets
 ) -> tuple[list[Commit], list[tuple[str, Any]]]:
     """Also gives the objects that are neither modules nor optimizers."""
-    meta, commits = _MetaTensors(targets), list[Commit]()
+    meta = _MetaTensors(targets)
     # Modules go first, since an optimizer's state follows the device of its parameters.
-    for kind, target in ((torch.nn.Module, _Module), (torch.optim.Optimizer, _Optimizer)):
-        commits += [target(*it, targets, meta).commit for it in objects if isinstance(it[1], kind)]
-        objects = [it for it in objects if not isinstance(it[1], kind)]
-    return commits, list(objects)
+    modules = [_Module(*it, targets, meta) for it in objects if isinstance(it[1], torch.nn.Module)]
+    names = {key: name for module in modules for key, name in module.parameter_names.items()}
+    commits: list[Commit] = [module.commit for module in modules]
+    others = []
+    for name, found in objects:
+        if isinstance(found, torch.optim.Optimizer):
+            commits.append(_Optimizer(name, found, targets, meta, names).commit)
+        elif not isinstance(found, torch.nn.Module):
+            others.append((name, found))
+    return commits, others
 
 
 def tie_of(tensor: Any) -> Hashable:
@@ -117,8 +123,10 @@ class _Module:
         state = module.state_dict()  # This comes first, since it makes FSDP reshard.
         self._versions = getattr(state, MODULE_VERSIONS, None)
         prefix = f"{name}/" if name else ""
-        namings = ({key: prefix + it(key) for key in state} for it in _namings(module))
-        self._names = max(namings, key=lambda names: sum(map(targets.has, names.values())))
+        namings = _namings(module)
+        choices = ({key: prefix + naming(key) for key in state} for naming in namings)
+        self._names = max(choices, key=lambda names: sum(map(targets.has, names.values())))
+        self.parameter_names = {id(it): namings[-1](key) for key, it in module.named_parameters()}
         own = dict(_own_tensors(module))
         by_storage = {_storage(tie_of(tensor)): tensor for tensor in own.values()}
         self._in_place: set[str] = set()
@@ -183,7 +191,7 @@ def _is_inference(tensor: Any) -> bool:
     return not _is_lazy(tensor) and bool(tensor.is_inference())
 
 
-def _namings(module: Any) -> Iterator[Callable[[str], str]]:
+def _namings(module: Any) -> list[Callable[[str], str]]:
     """A key as it is, and then without what DDP, torch.compile or both have put in it."""
     parallel = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
     by_ddp, by_compile = set(), set()
@@ -201,33 +209,47 @@ def _namings(module: Any) -> Iterator[Callable[[str], str]]:
 
         return rename if wrappers else str
 
-    choices = ((), by_ddp | by_compile, by_ddp, by_compile)
-    return map(without, dict.fromkeys(map(frozenset, choices)))
+    choices = ((), by_ddp, by_compile, by_ddp | by_compile)
+    return list(map(without, dict.fromkeys(map(frozenset, choices))))
 
 
 class _Optimizer:
-    """Pairs parameters with stored ones by position, as `load_state_dict` does."""
+    """Pairs parameters with stored ones by name if both sides have names, and else by position."""
 
-    def __init__(self, name: str, optimizer: Any, targets: Targets, meta: _MetaTensors) -> None:
+    def __init__(
+        self,
+        name: str,
+        optimizer: Any,
+        targets: Targets,
+        meta: _MetaTensors,
+        parameter_names: Mapping[int, str],
+    ) -> None:
         self._name, self._optimizer, self._targets, self._meta = name, optimizer, targets, meta
+        self._keys: list[list[Any]] = []
         stored = targets.claim(name, "torch", "cpu")  # torch moves each tensor to its place.
         if not targets.has(name):
             return
+        parameters = (it for group in optimizer.param_groups for it in group["params"])
+        if any(it.is_meta and tie_of(it) not in meta.made for it in parameters):
+            targets.refuse(name, "its parameters are on the meta device; pass the module too")
+            return
         problems = list(_group_problems(optimizer, stored))
-        if not problems:
-            for group, saved in zip(optimizer.param_groups, stored["param_groups"], strict=True):
-                for parameter, key in zip(group["params"], saved["params"], strict=True):
-                    problems += self._match_state(parameter, stored["state"].get(key, {}))
+        for at, group in enumerate(() if problems else optimizer.param_groups):
+            saved = stored["param_groups"][at]
+            names = [parameter_names.get(id(it)) for it in group["params"]]
+            self._keys.append(names if set(names) == set(saved["params"]) else saved["params"])
+            for parameter, key in zip(group["params"], self._keys[-1], strict=True):
+                problems += self._match_state(parameter, stored["state"].get(key))
+            for key, setting in group.items():  # A learning rate may be a tensor on a device.
+                if isinstance(setting, torch.Tensor) and targets.entry(saved.get(key)):
+                    targets.add_tensor(saved[key].name, torch.empty_like(setting), casts=True)
         for problem in problems:  # Half of an optimizer's state is of no use.
             targets.mismatch(name, problem)
 
     def _match_state(self, parameter: Any, stored: Any) -> Iterator[str]:
         optimizer, targets = self._optimizer, self._targets
-        held = optimizer.state.get(parameter, {})
-        if parameter.is_meta and tie_of(parameter) not in self._meta.made:
-            targets.refuse(self._name, "its parameters are on the meta device; pass the module too")
-            return
-        for key, node in stored.items() if isinstance(stored, Mapping) else ():
+        held, items = optimizer.state.get(parameter, {}), (children_of(stored) or {}).items()
+        for key, node in ((key, ref) for key, item in items for ref in tensor_refs(item)):
             if (entry := targets.entry(node)) is None or key == "step":
                 continue
             like = held.get(key)
@@ -248,14 +270,16 @@ class _Optimizer:
                 )
 
     def commit(self, loaded: Callable[[str], Any]) -> None:
-        for group in self._optimizer.param_groups if self._meta.replaced else ():
-            replaced = self._meta.replaced
+        replaced = self._meta.replaced
+        for group in self._optimizer.param_groups if replaced else ():
             group["params"][:] = [replaced.get(id(it), (it, it))[1] for it in group["params"]]
         try:
             state = loaded(self._name)
         except KeyError:
             return
-        self._optimizer.load_state_dict(state)
+        groups = zip(state["param_groups"], self._keys, strict=True)
+        paired = [{**group, "params": keys} for group, keys in groups]
+        self._optimizer.load_state_dict({**state, "param_groups": paired})
 
 
 def _group_problems(optimizer: Any, stored: Any) -> Iterator[str]:

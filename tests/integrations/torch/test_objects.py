@@ -46,6 +46,11 @@ def resume_in_every_way(url):
         stored = tq.load(f"{url}/{saved}/named", subtree="optimizer/state", coordinator=c)
         assert gathered(models.state_of(**resumed)["optimizer"]["state"]) == gathered(stored)
 
+    template = build("meta fsdp", 2)["model"].state_dict()
+    weights = tq.load(f"{url}/ddp/named", subtree="model", like=template, coordinator=c)
+    assert [it.placements for it in weights.values()] == [it.placements for it in template.values()]
+    assert gathered(weights) == gathered(tq.load(f"{url}/ddp/named", subtree="model"))
+
     fresh = {name: part.state_dict() for name, part in build("fsdp", 2).items()}
     before = gathered(fresh)
     for saved, into in (

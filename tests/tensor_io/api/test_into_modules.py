@@ -185,6 +185,11 @@ def test_modules_in_a_dict_are_filled_from_dotted_names():
     same_state(nn.ModuleDict(fresh), saved)
 
 
+def test_a_module_may_have_no_state():
+    tq.save(URL, {"loss": nn.MSELoss().state_dict(), "step": 1})
+    assert tq.load(URL, into={"loss": nn.MSELoss()}) == {"loss": {}, "step": 1}
+
+
 def trainer(kind, device="cpu", width=4):
     model = on(device, lambda: Net(width))
     optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1)
@@ -207,6 +212,19 @@ def test_training_goes_on_bit_identical(tmp_path, kind, start, how):
     url = write(how, advance(unbroken) | {"step": 2}, tmp_path)
     assert tq.load(url, into=resumed)["step"] == 2
     assert_same(advance(resumed)["model"], advance(unbroken)["model"])
+
+
+def test_an_optimizer_that_was_saved_by_names_may_have_its_parameters_in_another_order():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    unbroken, model = trainer("AdamW"), Net()
+    state = advance(unbroken)
+    state["optimizer"] = get_optimizer_state_dict(unbroken["model"], unbroken["optimizer"])
+    tq.save(URL, state)
+    optimizer = torch.optim.AdamW(list(model.parameters())[::-1])
+    tq.load(URL, into={"optimizer": optimizer, "model": model})
+    train(model, optimizer)
+    assert_same(model.state_dict(), advance(unbroken)["model"])
 
 
 def test_an_optimizer_follows_the_parameters_of_a_recurrent_meta_module():

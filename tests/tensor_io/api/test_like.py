@@ -217,3 +217,6 @@ def test_a_train_state_has_its_step_as_a_number_or_as_an_array():
     url = saved({"a": {"key": key}})
     assert tq.load(url, subtree="a", rename={"key": "k"}, like={"k": jax.random.key(0)})["k"] == key
     assert tq.load(url, subtree="a/key") == key
+    abstract = jax.eval_shape(lambda: {"key": jax.random.split(key), "new": key})
+    with pytest.warns(tq.MismatchWarning, match="missing: 'new'.*mismatched: 'key'"):
+        assert tq.load(url, subtree="a", like=abstract, strict=False) == abstract
