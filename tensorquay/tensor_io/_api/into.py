@@ -12,7 +12,7 @@ from tensorquay.tensor_io._api.chosen import Chosen, is_of_another_world, slashe
 from tensorquay.tensor_io._api.fills import Fills, MisfitError, Target
 from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches
 from tensorquay.tensor_io._api.overlap import overlaps
-from tensorquay.tensor_io._frameworks import Placement, framework_of
+from tensorquay.tensor_io._frameworks import Placement, framework_of, job_size
 from tensorquay.tensor_io._frameworks.stateful import (
     Commit,
     is_fresh_optimizer_state,
@@ -235,7 +235,8 @@ class Into(Matcher):
         divided, whole = set[Shape](), set[Shape]()
         for stored_name, tensor in self.given.items():
             (divided if is_divided(tensor) else whole).add(self.chosen.entries[stored_name].shape)
-        was_divided = {it.shape for it in entries if len(it.pieces) > 1 and world_size > 1}
+        are_several = max(world_size, job_size()) > 1
+        was_divided = {it.shape for it in entries if len(it.pieces) > 1 and are_several}
         if was_divided - whole or divided & {entry.shape for entry in entries if entry.shape}:
             self.refuse(
                 name,

@@ -10,7 +10,12 @@ import numpy as np
 from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, is_of_another_world
 from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches, misfit
 from tensorquay.tensor_io._api.renaming import items_of
-from tensorquay.tensor_io._frameworks import Placement, framework_for, template_framework_of
+from tensorquay.tensor_io._frameworks import (
+    Placement,
+    counter_placement,
+    framework_for,
+    template_framework_of,
+)
 from tensorquay.tensor_io._frameworks.stateful import is_fresh_optimizer_state, is_stateful, tie_of
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, TensorRef
@@ -91,6 +96,10 @@ class Like(Matcher):
         # A number may have become a scalar tensor, as the step of Flax's TrainState does.
         inner = unwrapped(stored)
         is_scalar = type(inner) is TensorRef and not self.chosen.entries[inner.name].shape
+        if is_scalar and inner is stored:
+            entry, kind = self.chosen.entries[inner.name], self._options.kind_for(inner.kind)
+            if placement := counter_placement(node, entry, kind):
+                self.placements.setdefault(inner.name, placement)
         if node is None or is_scalar or isinstance(inner, RankValues) or not tensor_refs(inner):
             return self._take(stored, name, path)
         problem = f"it is a {type(node).__name__}, and the stored one has tensors"

@@ -60,6 +60,8 @@ def resume_in_every_way(url):
     ):
         with pytest.raises(tq.InvalidArgumentError, match="pass the optimizer itself"):
             tq.load(f"{url}/{saved}/named", into=into, strict=False, coordinator=c)
+    with pytest.raises(tq.InvalidArgumentError, match="pass the optimizer itself"):
+        tq.load(f"{url}/fsdp/numbered", subtree="optimizer", into=fresh["optimizer"])
     return gathered(fresh) == before
 
 

@@ -17,6 +17,8 @@ from tests.support.requirements import need_module
 from tests.support.states import assert_same, random_array
 from tests.tensor_io.ranks.threads import outcomes, run, shard_of
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 A, B = np.full(1, 1, "f4"), np.full(2, 2, "f4")
 
 
@@ -167,7 +169,6 @@ def test_a_template_that_holds_itself_is_refused():
         tq.load(saved([A]), like=template)
 
 
-@pytest.mark.filterwarnings("ignore:.*plain data")
 def test_shards_and_per_rank_values_come_back_on_each_rank(tmp_path):
     whole = random_array((6, 2), "f4")
 
@@ -182,7 +183,7 @@ def test_shards_and_per_rank_values_come_back_on_each_rank(tmp_path):
     run(2, lambda c: tq.save(tmp_path, state(c, whole, A + c.rank), coordinator=c))
     expected = (Moments(A, 0), Moments(A + 1, 1))
     assert_same(tuple(run(2, restore)), expected)
-    assert [len(values) for values in run(3, restore)] == [2] * 3
+    assert_same(run(3, restore), [expected] * 3)
     for error in outcomes(2, lambda c: tq.load(tmp_path, like=state(c, whole.T, B), coordinator=c)):
         assert (type(error), len(error.payload["mismatches"])) == (tq.InvalidArgumentError, 2)
 
@@ -213,6 +214,7 @@ def test_a_train_state_has_its_step_as_a_number_or_as_an_array():
             loaded = tq.load(saved(state), like=template)
             assert jax.tree.structure(loaded) == jax.tree.structure(state)
             assert jax.tree.all(jax.tree.map(np.array_equal, loaded, state))
+    assert tq.load(saved(trained), like=create()).step.weak_type == trained.step.weak_type
     key = jax.random.key(3)
     url = saved({"a": {"key": key}})
     assert tq.load(url, subtree="a", rename={"key": "k"}, like={"k": jax.random.key(0)})["k"] == key
