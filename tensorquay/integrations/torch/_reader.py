@@ -160,8 +160,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         checkpoint, leaves = self._opened(), [self._leaves[it.storage_index.fqn] for it in items]
         kinds = {ref.name: ref.kind for leaf in leaves for ref in tensor_refs(leaf)}
         inside = materialize(checkpoint._source, checkpoint._index.entries, kinds, LoadOptions())
-        # The state that is being filled supplies the user's classes.
-        builder = Builder(inside, like=getattr(planner, "state_dict", None), url=self._url)
+        # The state cannot serve as a template: torch has put None in place of its instances.
+        builder = Builder(inside, url=self._url)
         for item, leaf in zip(items, leaves, strict=True):
             torch.save(builder.build(leaf, (item.storage_index.fqn,)), buffer := io.BytesIO())
             buffer.seek(0)

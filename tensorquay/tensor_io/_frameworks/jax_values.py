@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from tensorquay.tensor_io._model.parts import Parts, class_name
-from tensorquay.tensor_io._model.tree import Value
+from tensorquay.tensor_io._model.tree import Value, key_text
 from tensorquay.tensor_io._model.value_types import UnavailableHereError, dtype_named, typed
 
 _SCALAR_TYPE = type(jax.numpy.float32)
@@ -75,7 +75,9 @@ def _key_parts(key: Any) -> Parts:
 
     def check(data: Any, stored: Any) -> str | None:
         return (
-            None if stored in (None, name) else f"it is a {name} key, and the stored one {stored}"
+            None
+            if stored in (None, name)
+            else f"it is a {name} key, and the stored one {key_text(stored):.80}"
         )
 
     return Parts("jax.key", data, make, details=name, check=check, has_static_part=True)

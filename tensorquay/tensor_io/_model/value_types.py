@@ -129,7 +129,7 @@ def dtype_text(dtype: np.dtype[Any]) -> str:
 
 def dtype_named(text: Any) -> np.dtype[Any]:
     if _NUMPY_DTYPE.fullmatch(text):
-        return np.dtype(text)
+        return np.dtype(str(text))
     if text not in dtypes.BY_NAME and text not in dtypes.NARROW:
         raise ValueError("it is no name of a dtype")
     try:

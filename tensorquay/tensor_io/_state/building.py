@@ -180,7 +180,7 @@ class Builder:
             raise self._malformed(name, path, cause) from cause
 
     def _malformed(self, what: str, path: Path, cause: Exception) -> DataLossError:
-        problem = f"the stored {what:.80} at {_place(path)} is invalid ({cause!r:.200})"
+        problem = f"the stored {what:.80} at {_place(path)} is invalid ({_described(cause)})"
         return DataLossError(problem, url=self._url)
 
     def _call(self, name: str, path: Path, make: Callable[..., Any], *arguments: Any) -> Any:
@@ -189,9 +189,16 @@ class Builder:
             return make(*arguments)
         except Exception as cause:
             raise InvalidArgumentError(
-                f"cannot make a {name} of what is stored at {_place(path)}: {cause!r:.300}",
+                f"cannot make a {name} of what is stored at {_place(path)}: {_described(cause)}",
                 url=self._url,
             ) from cause
+
+
+def _described(error: Exception) -> str:
+    try:
+        return f"{error!r:.300}"
+    except ValueError:  # It quotes an integer of more digits than Python will write.
+        return type(error).__name__
 
 
 def _place(path: Path) -> str:

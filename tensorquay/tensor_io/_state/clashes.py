@@ -12,7 +12,6 @@ from tensorquay.tensor_io._model.tree import (
     key_text,
     leaf_name,
     map_tree,
-    unwrapped,
 )
 
 _INNER_NODES = CONTAINERS | {Instance}
@@ -25,7 +24,9 @@ def claim_name(paths: dict[str, Path], path: Path, name: str, refusals: Refusals
 
 def check_leaf_names(node: Any, refusals: Refusals, path: Path = ()) -> None:
     """Names only the leaves that could clash, since a state may have millions of plain values."""
-    if type(node := unwrapped(node)) not in CONTAINERS:
+    if type(node) not in CONTAINERS:
+        if type(node) is Instance:
+            check_leaf_names(node.contents, refusals, path)
         return
     is_mapping = isinstance(node, dict)
     if is_mapping and (suspects := _under_ambiguous_keys(node)):

@@ -14,7 +14,7 @@ from typing import Any
 
 from tensorquay.tensor_io._frameworks import values as framework_values
 from tensorquay.tensor_io._model.parts import Parts, class_name
-from tensorquay.tensor_io._model.tree import Value
+from tensorquay.tensor_io._model.tree import Value, key_text
 from tensorquay.tensor_io._model.value_types import value_type_of
 from tensorquay.tensor_io._state import registered, standard
 
@@ -66,7 +66,7 @@ def _enum_parts(member: enum.Enum) -> Parts:
         try:
             make(value, name)
         except (ValueError, TypeError):
-            return f"{kind.__name__} has no member {name or value!r:.80}"
+            return f"{kind.__name__} has no member {key_text(name or value)!r:.80}"
         return None
 
     return Parts(class_name(kind), member.value, make, member.name, check=check)
@@ -91,7 +91,9 @@ def _dataclass_parts(node: Any) -> Parts:
 
     def check(stored: Any, details: Any) -> str | None:
         unknown = [key for key in stored if key not in names] if isinstance(stored, dict) else []
-        return f"{type(node).__name__} has no field {unknown[0]!r:.80}" if unknown else None
+        if not unknown:
+            return None
+        return f"{type(node).__name__} has no field {key_text(unknown[0])!r:.80}"
 
     # A field with init=False may be set in the stored instance, and not yet in a template.
     parts = _instance_parts(node, fields, names, fill)

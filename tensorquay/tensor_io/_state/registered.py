@@ -40,7 +40,7 @@ def register_type(
     """
     if not isinstance(cls, type):
         raise InvalidArgumentError(f"cls must be a class, not an instance of {type(cls).__name__}")
-    if cls in BUILTIN_VALUES or cls in CONTAINERS:
+    if any(cls is own for own in BUILTIN_VALUES | CONTAINERS):
         raise InvalidArgumentError(f"a {cls.__name__} is always stored as itself")
     if not (callable(to_state) and callable(from_state)):
         raise InvalidArgumentError("to_state and from_state must be functions")

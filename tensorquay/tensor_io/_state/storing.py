@@ -35,8 +35,9 @@ class TreeMaker:
         self._is_inner = outer is not None
         # A cycle through an attribute that is left out must not taint the tree around it.
         self._on_cycles: dict[int, Path] = outer._on_cycles if outer and outer._is_inner else {}
+        # The types met so far that need no taking apart, which spares their next values the search.
         self._tensor_types: set[type] = set()
-        """Those met so far. Knowing them spares every further tensor the search for parts."""
+        self._stored_types: set[type] = {Value, Instance}
         self._alive: list[Any] = []
         """What was made only for the walk. Freed, its id and its memory would be used again."""
 
@@ -44,11 +45,14 @@ class TreeMaker:
         kind = type(node)
         if kind in BUILTIN_VALUES:
             return node
+        if kind in (list, tuple) and BUILTIN_VALUES.issuperset(map(type, node)):
+            return kind(node)
         if kind in CONTAINERS:
             return self._enter(node, path, None)
         if kind in self._tensor_types:
             return self._on_other(path, node)
-        if kind in (Value, Instance) or tree_codec.is_plain_value(node):
+        if kind in self._stored_types or tree_codec.is_plain_value(node):
+            self._stored_types.add(kind)
             return node
         try:
             value = as_value(node)
@@ -74,6 +78,9 @@ class TreeMaker:
         elif isinstance(leaf, type) or inspect.isroutine(leaf):
             what = "class" if isinstance(leaf, type) else "function"
             self.refusals.add(path, f"a {what} is code, which is never stored; store its name")
+        elif hasattr(type(leaf), "state_dict"):
+            problem = f"{class_name(type(leaf))} cannot be stored as it is; save its state_dict()"
+            self.refusals.add(path, problem)
         else:
             self.refusals.add(path, f"{class_name(type(leaf))} is not a type that can be stored")
 
@@ -98,8 +105,6 @@ class TreeMaker:
     def _container(self, node: Any, path: Path) -> Any:
         kind, walk = type(node), self.walk
         if kind in (list, tuple):
-            if BUILTIN_VALUES.issuperset(map(type, node)):
-                return kind(node)
             return kind(
                 [
                     item if type(item) in BUILTIN_VALUES else walk(item, (*path, at))
@@ -119,7 +124,8 @@ class TreeMaker:
         return copy
 
     def _keys(self, node: Collection[Any], path: Path) -> list[Any]:
-        keys, is_stored = [], True
+        keys: list[Any] = []
+        is_stored = True
         for key in node:
             stored, inner = self._try(key, path)
             if inner.refusals:

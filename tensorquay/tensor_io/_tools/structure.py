@@ -102,7 +102,11 @@ def shown(value: Any) -> str:
         return shown(Value(kind.__name__, tuple(value)))
     if kind is Value:
         data = shown(value.data)
-        return value.type_name + (data if type(value.data) is tuple else f"({data})")
+        return (
+            f"{value.type_name}{data}"
+            if type(value.data) is tuple
+            else f"{value.type_name}({data})"
+        )
     if kind is Instance:
         parts = (value.contents,) if value.details is None else (value.details, value.contents)
         return f"{value.type_name}({', '.join(map(shown, parts))})"
