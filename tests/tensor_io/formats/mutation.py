@@ -16,6 +16,7 @@ import cramjam
 import tensorquay as tq
 from tensorquay.tensor_io._formats.folder.index import encode_index
 from tensorquay.tensor_io._formats.tensorflow.protobuf import varint
+from tests.support.values import standard_values, user_values
 from tests.tensor_io.formats.crafting import SAMPLES, compress_index, unzipped, zipped
 from tests.tensor_io.formats.values import counting, values
 
@@ -121,6 +122,15 @@ def make_targets(folder):
     pieces = folder / "pieces"
     tq.save(pieces, {"w": tq.Shard(weight, (4, 6), (0, 0)), "rng": tq.PerRank([counting(2), 1])})
     add("index-pieces", pieces / "tensorquay.index.json", pieces, _signed)
+    tq.save(nodes := folder / "nodes", {"values": standard_values(), "classes": user_values()})
+    document = json.loads((file := nodes / "model.safetensors.index.json").read_text())
+    metadata = {k: v for k, v in document["metadata"].items() if k != "tensorquay.index_checksum"}
+
+    def with_tree(tree):
+        changed = metadata | {"tensorquay.tree": tree.decode(errors="replace")}
+        return encode_index(document | {"metadata": changed})
+
+    targets["tree-nodes"] = Target(file, nodes, metadata["tensorquay.tree"].encode(), with_tree)
     index = copied("torch-sharded", "torch") / "pytorch_model.bin.index.json"
     weight_map = {"base": "views.pt", "w": "no-crc.pt", "int8": "dtypes-legacy.pt"}
     index.write_text(json.dumps({"metadata": {"total_size": 207}, "weight_map": weight_map}))

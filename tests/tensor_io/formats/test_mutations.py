@@ -23,7 +23,7 @@ EXTREMES = [b"\0", b"\xff", b"\x7f", b"\x80", b"\xff" * 4, b"\xff" * 8, bytes(8)
 @pytest.fixture(scope="module")
 def targets(tmp_path_factory):
     made = make_targets(tmp_path_factory.mktemp("targets"))
-    assert sorted(made) == sorted(CHECKSUMMED + UNPROTECTED)
+    assert sorted(made) == sorted([*CHECKSUMMED, *UNPROTECTED, "tree-nodes"])
     return made
 
 
@@ -53,6 +53,12 @@ def test_a_mutated_file_gives_values_or_a_typed_error(targets, name):
     assert target.read(target.seed, verify=False)
     outcomes = [bool(target.read(mutated(target.seed, rng), verify=False)) for _ in range(120)]
     assert not all(outcomes)
+
+
+def test_a_mutated_tree_gives_values_or_a_typed_error(targets):
+    target, rng = targets["tree-nodes"], random.Random(0)
+    outcomes = [bool(target.read(mutated(target.seed, rng), verify=None)) for _ in range(300)]
+    assert 30 < sum(outcomes) < 270
 
 
 @pytest.mark.parametrize("name", CHECKSUMMED)
