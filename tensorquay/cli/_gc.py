@@ -26,7 +26,8 @@ from tensorquay.tensor_io._run.gc import Leftover, find_garbage
 def gc(url: str, older_than: str, delete: bool, as_json: bool) -> None:
     """Find what interrupted saves left under a folder.
 
-    That is shards that no index names, temporary files and unfinished multipart uploads.
+    That is shards that no index names, unfinished and replaced steps, temporary files and
+    unfinished multipart uploads.
     """
     # `parse_duration` reads "24" as seconds and "off" as 0. Either would delete far too much.
     if not (older_than == "0" or (older_than[-1:].isalpha() and any(map(str.isdigit, older_than)))):

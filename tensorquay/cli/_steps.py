@@ -38,7 +38,7 @@ def _describe(run: Run, step: Step) -> dict[str, Any]:
         problem = {"error": str(error.args[0])}
     return {
         "step": step.number,
-        "url": str(step.index_file.parent),
+        "url": str(step.folder),
         "saved": format_time(step.index_stat.mtime_ns),
         "size": contents.nbytes if contents else None,
         "metrics": contents.metrics if contents else None,

@@ -30,6 +30,8 @@ def verify(urls: tuple[str, ...], as_json: bool) -> None:
     writes, every file is checked.
     The exit status is 1 if one is damaged, else 2 if one has no checksums or cannot be read.
     """
+    before = {"cache": {"disk_max_bytes": runtime.settings.cache.disk_max_bytes}}
+    click.get_current_context().call_on_close(lambda: runtime.configure(before))
     runtime.configure({"cache": {"disk_max_bytes": 0}})  # A cached copy could hide damage.
     results = []
     for result in chain.from_iterable(map(_verify, urls)):
@@ -55,8 +57,8 @@ def _verify(url: str) -> Iterator[dict[str, Any]]:
         yield from _results(url)
         return
     problems = [{"url": redact_url(url), **_describe(it, url)} for it in findings.problems]
-    if not problems:
-        problems = [it for it in _results(url) if it["status"] == "damaged"]
+    if not problems and not findings.is_step:  # A step's checksums are from when it was saved.
+        problems = [it for it in _results(url, in_mirror=True) if it["status"] == "damaged"]
     yield from problems or [{"url": redact_url(url), **_summary(findings)}]
 
 
@@ -64,11 +66,13 @@ def _summary(findings: Findings) -> dict[str, Any]:
     message = f"{findings.files} file(s), {format_size(findings.nbytes)}, as its manifest says"
     if findings.unlisted:
         message += f"; it does not list {listed(findings.unlisted)}"
-    is_open = any(is_read_by_a_load(name.rpartition("/")[2]) for name in findings.unlisted)
+    is_open = not findings.is_step and any(
+        is_read_by_a_load(name.rpartition("/")[2]) for name in findings.unlisted
+    )
     return {"status": "unverified" if is_open else "ok", "message": message}
 
 
-def _results(url: str) -> Iterator[dict[str, Any]]:
+def _results(url: str, *, in_mirror: bool = False) -> Iterator[dict[str, Any]]:
     """Yields the result for a checkpoint, or else one for each step of a run."""
     try:
         yield {"url": redact_url(url), **_check(url)}
@@ -82,7 +86,12 @@ def _results(url: str) -> Iterator[dict[str, Any]]:
             except errors.Error as failure:
                 problem = failure
         for step in steps:
-            yield from _results(step.index_file.parent.url)
+            if not step.is_folder_step:
+                yield from _results(step.folder.url)
+            elif step.problem is not None:
+                yield {"url": redact_url(step.folder.url), **_describe(step.problem, url)}
+            elif not in_mirror:
+                yield from _verify(step.folder.url)
         if not steps:
             yield {"url": redact_url(url), **_describe(problem, url)}
 

@@ -33,6 +33,8 @@ class CheckpointCopy:
         self._present: set[Endpoint] = set()
         self._staged: dict[Endpoint, Endpoint] = {}
         self._set_aside: dict[Endpoint, Endpoint] = {}
+        self._step_marks: dict[Endpoint, bytes] = {}
+        """What stands in for the manifest of each folder step, so that no index commits it."""
 
     def prepare(self, whole_folders: Collection[Endpoint]) -> None:
         """Looks at both ends and writes nothing. The sources' versions are noted before this."""
@@ -49,8 +51,10 @@ class CheckpointCopy:
                     "weights; remove it, or choose another folder",
                     url=str(folder),
                 )
-            if names.MANIFEST in arriving:
-                _require_finished(source)
+            found = _require_finished(source) if names.MANIFEST in arriving else None
+            if found is not None and found.step is not None:
+                mark = manifest.Manifest(pending=frozenset(found.files), step={})
+                self._step_marks[backend, folder.child(names.MANIFEST)] = manifest.encode(mark)
             if whole and any(map(names.is_index, arriving)):
                 # A save since the listing leaves an index whose shards are not among the files.
                 for name in file_names(*source) - arriving:
@@ -88,17 +92,23 @@ class CheckpointCopy:
         transfer.require_versions(self.watched(), versions)
         # An old pointer stays, since without it a training script would start from scratch.
         pointers = [file for file in self.indexes if file.target[1].name in names.POINTERS]
-        indexes = [file for file in self.indexes if file not in pointers]
+        steps = set(map(parent, self._step_marks))
+        of_steps = [file for file in pointers if not steps.isdisjoint(parents(file.target))]
+        indexes = [*of_steps, *(file for file in self.indexes if file not in pointers)]
+        pointers = [file for file in pointers if file not in of_steps]
         old_indexes = [file.target for file in indexes if file.target in self._present]
         withdrawn = [*self._staged, *old_indexes] if self._could_mix(old_indexes) else []
         try:
             for target in reversed(withdrawn):
                 self._set_aside[target] = aside = transfer.temporary_beside(target)
-                if _has_stand_in(target):
+                if stand_in := self._stand_in(target):
                     transfer.copy(target, aside)
-                    _put_stand_in(target)
+                    _put_stand_in(target, stand_in)
                 else:
                     transfer.within_backend("rename_file", target, aside)
+            for target in self._step_marks.keys() - self._present:
+                with transfer.open_sized(target, len(self._step_marks[target])) as writer:
+                    writer.append(self._step_marks[target])
             for target, staged in self._staged.items():
                 is_quick = target[0].capabilities.atomic_rename
                 transfer.within_backend("rename_file" if is_quick else "copy_file", staged, target)
@@ -130,16 +140,19 @@ class CheckpointCopy:
             moved = {old: new for old, new in set_aside.items() if new[0].path_exists(new[1].path)}
             for _, target, _ in reversed(self.files):
                 is_new = target in moved or target not in self._present
-                if target in moved and _has_stand_in(target):
+                if target in moved and (stand_in := self._stand_in(target)):
                     with suppress(errors.Error):  # On a full disk, deleting it has to do.
-                        if _read_index(target) != _STAND_IN:
-                            _put_stand_in(target)
+                        if _read_index(target) != stand_in:
+                            _put_stand_in(target, stand_in)
                         continue
                 if is_new and names.marks_checkpoint(target[1].name):
                     with suppress(errors.NotFoundError):
                         change("delete_file", *target)
             for target, aside in reversed(moved.items()):
                 transfer.within_backend("rename_file", aside, target)
+
+    def _stand_in(self, index: Endpoint) -> bytes | None:
+        return _STAND_IN if _has_stand_in(index) else self._step_marks.get(index)
 
     def _at_a_prefix(
         self, folder: Endpoint, arriving: Collection[str], present: Collection[str]
@@ -204,10 +217,12 @@ def group_by_checkpoint(files: Iterable[File]) -> tuple[list[CheckpointCopy], li
     return [CheckpointCopy(*group) for group in groups.items()], others
 
 
-def _require_finished(source: Endpoint) -> None:
+def _require_finished(source: Endpoint) -> manifest.Manifest | None:
     with suppress(errors.DataLossError):  # A damaged file is copied like any other.
         if (found := manifest.read_if_allowed(source)) and found.is_unfinished:
             raise manifest.unfinished(source[1], found)
+        return found
+    return None
 
 
 def _links_to_folder(file: Endpoint) -> bool:
@@ -257,12 +272,12 @@ def _has_stand_in(file: Endpoint) -> bool:
     return bool(names.JSON_INDEX.fullmatch(name) or names.BUNDLE_INDEX.fullmatch(name))
 
 
-def _put_stand_in(index: Endpoint) -> None:
+def _put_stand_in(index: Endpoint, content: bytes) -> None:
     """Without an index a load would find nothing, and a script would start from scratch."""
     temporary = transfer.temporary_beside(index)  # The index may be a link.
     try:
-        with transfer.open_sized(temporary, len(_STAND_IN)) as writer:
-            writer.append(_STAND_IN)
+        with transfer.open_sized(temporary, len(content)) as writer:
+            writer.append(content)
         transfer.within_backend("rename_file", temporary, index)
     except BaseException:
         with suppress(errors.Error):

@@ -13,15 +13,16 @@ AbortedError from the last three steps means that the folder has changed: descri
 import os
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tensorquay.filesystems._core.rooted import ROOT
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.internal import InternalFile
 from tensorquay.filesystems._files.pinned import PinnedFile
 from tensorquay.filesystems._folders import manifest
+from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
 from tensorquay.filesystems._folders.file_checksum import FileChecksum
 from tensorquay.filesystems._folders.listing import list_tree
 from tensorquay.filesystems._folders.manifest import Entry, Manifest, folders_above, stamp_of
@@ -32,6 +33,8 @@ from tensorquay.plugin_api._copying import OnCopied
 from tensorquay.plugin_api._handles import Call
 from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.plugin_api._tables import FileStat
+
+T = TypeVar("T")
 
 _CLOCK_TICK_NS = 2 * 10**9  # The coarsest that a storage's modification times are taken to be.
 UNLISTABLE = (errors.PermissionDeniedError, errors.UnimplementedError)
@@ -135,7 +138,10 @@ def describe(folder: Endpoint, selection: Selection | None = None) -> Contents:
 def survey(
     folder: Endpoint, selection: Selection
 ) -> tuple[dict[str, FileStat], dict[str, Manifest]]:
-    """The chosen files and the manifests that a folder holds now. Refuses an unfinished one."""
+    """The chosen files and the manifests that a folder holds now. Refuses an unfinished one.
+
+    An unfinished step of a run is no part of the run, and is left out.
+    """
     try:
         tree = list_chosen(folder, selection)
         stats = {name: stat for name, stat in tree.items() if not stat.is_directory}
@@ -149,7 +155,7 @@ def survey(
                 "again, with --delete if the source lacks that file",
                 url=str(folder[1]),
             ) from None
-        manifests = {"": top}
+        manifests = {"": top, **_step_manifests(folder, top)}
         stats = stat_each(folder, [name for name in top.files if name in selection])
     else:
         prefixes = [
@@ -159,11 +165,31 @@ def survey(
         if None in found:  # A sync has finished since the listing, which may be a mix.
             raise changed_meanwhile(folder[1])
         manifests = {prefix: it for prefix, it in zip(prefixes, found, strict=True) if it}
-    for prefix in sorted(manifests):
-        if manifests[prefix].is_unfinished:
+    hidden = {prefix for prefix, it in manifests.items() if it.is_unfinished}
+    for prefix in sorted(hidden):
+        if not (prefix and manifests[prefix].is_unfinished_step):
             raise manifest.unfinished(inside(folder, prefix)[1], manifests[prefix])
+    if hidden:
+        stats = _outside(hidden, stats)
+        manifests = {
+            prefix: replace(it, files=_outside(hidden, it.files, prefix))
+            for prefix, it in _outside(hidden, manifests).items()
+        }
     chosen = (name for name in sorted(stats) if manifest.is_content(name) and name in selection)
     return {name: stats[name] for name in chosen}, manifests
+
+
+def _outside(folders: set[str], by_name: Mapping[str, T], prefix: str = "") -> dict[str, T]:
+    return {n: it for n, it in by_name.items() if folders.isdisjoint(folders_above(prefix + n))}
+
+
+def _step_manifests(folder: Endpoint, top: Manifest) -> dict[str, Manifest]:
+    """Without a listing, only its name tells that a subfolder may be a step."""
+    prefixes = {prefix for name in top.files for prefix in folders_above(name)[1:]}
+    steps = sorted(it for it in prefixes if STEP_FOLDER.fullmatch(it.split("/")[-2]))
+    reads = [partial(manifest.read_if_allowed, inside(folder, prefix)) for prefix in steps]
+    found = zip(steps, folder[0].run_all(reads), strict=True)
+    return {prefix: it for prefix, it in found if it and it.step is not None}
 
 
 def list_chosen(folder: Endpoint, selection: Selection) -> dict[str, FileStat]:

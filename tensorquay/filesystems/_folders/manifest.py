@@ -68,6 +68,10 @@ class Manifest:
     def is_unfinished(self) -> bool:
         return self.pending is not None
 
+    @property
+    def is_unfinished_step(self) -> bool:
+        return self.is_unfinished and self.step is not None
+
 
 def digest_of(*values: object) -> str:
     return xxh3_64_hexdigest(json.dumps(values).encode())
@@ -141,6 +145,11 @@ def stale(file: Location, what: str) -> errors.DataLossError:
         url=str(file),
         payload={"manifest": "stale"},
     )
+
+
+def withdrawn_from_step(file: Location) -> errors.DataLossError:
+    problem = "a command that was replacing or deleting this file of the step has not finished"
+    return errors.DataLossError(problem, url=str(file))
 
 
 def exists(folder: Endpoint) -> bool:

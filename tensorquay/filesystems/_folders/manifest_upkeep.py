@@ -79,6 +79,8 @@ def keeping_manifests(
                     updates.append(
                         _Update(folder, found, names[folder], with_suffixes, are_folders)
                     )
+                elif found.step is not None and manifest.NAME in names[folder]:
+                    pass  # The copy of a whole step replaces what an interrupted one has left.
                 elif not deleting and any("/" not in name for name in names[folder]):
                     raise manifest.unfinished(folder[1], found)
             for update in updates:

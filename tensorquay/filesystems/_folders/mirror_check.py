@@ -27,6 +27,7 @@ class Findings(NamedTuple):
     problems: list[DataLossError]
     """One for each file that is missing or differs."""
     unlisted: list[str]
+    is_step: bool
 
 
 def check_mirror(folder: Endpoint, meter: Meter) -> Findings | None:
@@ -58,5 +59,10 @@ def check_mirror(folder: Endpoint, meter: Meter) -> Findings | None:
     meter.expect(nbytes := sum(entry.size for entry in entries.values()))
     found = each_by_size(check, sorted(entries), lambda name: entries[name].size)
     contents.require_unchanged()
+    steps = {prefix: it for prefix, it in manifests.items() if it.step is not None}
+    for prefix, step in steps.items():
+        for name in step.withdrawn:
+            found.append(manifest.withdrawn_from_step(inside(folder, prefix + name)[1]))
     problems = sorted(filter(None, found), key=lambda error: error.url or "")
-    return Findings(len(entries), nbytes, problems, sorted(stats.keys() - entries.keys()))
+    unlisted = sorted(stats.keys() - entries.keys())
+    return Findings(len(entries), nbytes, problems, unlisted, "" in steps)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorquay.filesystems._core.cancellation import run_cleanup
@@ -95,7 +95,11 @@ class _Round:
         self._copied, self._deleted = copied, deleted
         self._changes = [*plan.to_copy, *plan.to_delete]
         pending = {*self._changes, *plan.pending}
-        self._marks = Marks(plan.target, plan.manifests, plan.entries, pending, plan.withdrawn)
+        both = (*plan.source.manifests.items(), *plan.manifests.items())
+        steps = {prefix for prefix, it in both if it.step is not None}
+        self._marks = Marks(
+            plan.target, plan.manifests, plan.entries, pending, plan.withdrawn, steps
+        )
         self._names = {inside(plan.target, name): name for name in plan.to_copy}
 
     def run(self, meter: Meter) -> None:
@@ -131,7 +135,8 @@ class _Round:
     def _only_renew_manifests(self) -> bool:
         """With no file to change, readers need not be kept out. False if they must be after all."""
         old, wanted = self._plan.manifests, self._wanted_manifests()
-        if any(it.is_unfinished for it in old.values()) or old.keys() - wanted.keys():
+        is_marked = any(it.is_unfinished and it is not wanted.get(p) for p, it in old.items())
+        if is_marked or old.keys() - wanted.keys():
             return False
         if "" not in old and not self._plan.tree:  # The folder has to be made.
             return False
@@ -167,7 +172,8 @@ class _Round:
         for prefix, files in below.items():
             if prefix and prefix not in source.manifests and prefix not in changed:
                 old = plan.manifests[prefix]
-                if (old.files, old.withdrawn) == (files, self._marks.withdrawn_below(prefix)):
+                is_true = (old.files, old.withdrawn) == (files, self._marks.withdrawn_below(prefix))
+                if is_true or old.step is not None:  # A damaged step must stay a damaged step.
                     wanted[prefix] = old
                     continue
             if files or not prefix:
@@ -179,6 +185,15 @@ class _Round:
                     revision=revision or source.revision,
                     place=manifest.place_of(inside(self._target, prefix)),
                 )
+                if prefix in source.manifests:
+                    wanted[prefix] = _as_step(wanted[prefix], source.manifests[prefix])
+        # Without its mark, an index among a step's files would make it look committed.
+        arriving = {prefix for name in source.files for prefix in folders_above(name)}
+        deleted = set(plan.to_delete)
+        for prefix in plan.unfinished_steps - arriving:
+            staying = (n for n in plan.present if manifest.is_content(n) and n not in deleted)
+            if any(name.startswith(prefix) for name in staying):
+                wanted[prefix] = plan.manifests[prefix]
         return wanted
 
     def _require_apart(self) -> None:
@@ -261,6 +276,18 @@ class _Round:
         for prefix in sorted(emptied - kept - {""}, reverse=True):
             with suppress(errors.Error):  # It stays if it holds something.
                 change("delete_dir", *inside(self._target, prefix))
+
+
+def _as_step(copy: Manifest, original: Manifest) -> Manifest:
+    """A folder step's copy is a step too if it has all of that step's files. It lists no more."""
+    is_whole = not original.withdrawn and all(
+        name in copy.files and copy.files[name].checksum == entry.checksum
+        for name, entry in original.files.items()
+    )
+    if original.step is None or not is_whole:
+        return copy
+    files = {name: copy.files[name] for name in original.files}
+    return replace(copy, files=files, withdrawn=frozenset(), step=original.step)
 
 
 def _require_files(contents: Contents, selection: Selection, delete: bool) -> None:

@@ -29,7 +29,10 @@ class OvertakenError(errors.AbortedError):
 
 
 class Marks:
-    """`old` are the manifests that the folder has, and `entries` the files that are to stay."""
+    """`old` are the manifests that the folder has, and `entries` the files that are to stay.
+
+    `steps` are the prefixes of a run's folder steps, whose marks must say that they hold no step.
+    """
 
     def __init__(
         self,
@@ -38,9 +41,10 @@ class Marks:
         entries: Mapping[str, Entry],
         pending: Collection[str],
         withdrawn: Collection[str],
+        steps: Collection[str],
     ) -> None:
         self._folder, self._old, self.entries = folder, old, dict(entries)
-        self._withdrawn = withdrawn
+        self._withdrawn, self._steps = withdrawn, steps
         self._mark = Manifest(pending=frozenset(pending))
         self.attempt = self._mark.attempt
         self._pending: dict[str, set[str]] = defaultdict(set)
@@ -147,9 +151,11 @@ class Marks:
             backend.call("recursively_create_dir", location.path)
         files = {} if prefix else dict(self.entries)
         pending, withdrawn = frozenset(self._pending[prefix]), self.withdrawn_below(prefix)
-        manifest.write(
-            folder, replace(self._mark, files=files, pending=pending, withdrawn=withdrawn)
-        )
+        mark = replace(self._mark, files=files, pending=pending, withdrawn=withdrawn)
+        if prefix in self._steps:  # It names all of the step's files, so that `gc` leaves none.
+            old = self._old.get(prefix) or Manifest()
+            mark = replace(mark, step={}, withdrawn=withdrawn.union(old.files, old.withdrawn))
+        manifest.write(folder, mark)
 
 
 def is_same(old: Manifest | None, new: Manifest) -> bool:

@@ -50,7 +50,18 @@ class SyncPlan:
         prefixes = [n.removesuffix(manifest.NAME) for n in self.present if manifest.is_manifest(n)]
         found = target[0].run_all([partial(self._read_manifest, it) for it in prefixes])
         self.manifests = {prefix: it for prefix, it in zip(prefixes, found, strict=True) if it}
-        self.pending = {p + name for p, it in self.manifests.items() for name in it.pending or ()}
+        self.unfinished_steps = {
+            prefix
+            for prefix, it in self.manifests.items()
+            if prefix and it.is_unfinished_step and prefix not in source.manifests
+        }
+        """Only the target has them, and they may be its own trainer's."""
+        self.pending = {
+            prefix + name
+            for prefix, it in self.manifests.items()
+            for name in it.pending or ()
+            if prefix not in self.unfinished_steps
+        }
         """What an earlier sync left undone."""
         self.entries: dict[str, Entry] = {}
         """What is known of the target's files that stay."""
@@ -119,7 +130,9 @@ class SyncPlan:
             return Manifest(pending=frozenset())
 
     def _still_withdrawn(self) -> set[str]:
-        names = {prefix + name for prefix, it in self.manifests.items() for name in it.withdrawn}
+        # The mark of a step withdraws all of its files, and no save is meant by that.
+        saves = {p: it for p, it in self.manifests.items() if not it.is_unfinished_step}
+        names = {prefix + name for prefix, it in saves.items() for name in it.withdrawn}
         names = {name for name in names if name in self.present or name not in self.selection}
         written = self.source.files
         return names.difference(written, self.to_delete, superseded_shards(names, written))

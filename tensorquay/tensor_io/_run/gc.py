@@ -1,4 +1,4 @@
-"""Finds what interrupted saves have left: orphaned shards, temporary files and open uploads."""
+"""Finds what interrupted saves have left: shards, steps, temporary files and open uploads."""
 
 import re
 from collections import defaultdict
@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from tensorquay import fs
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._core.temporary import is_temporary_name
+from tensorquay.filesystems._folders import manifest
+from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.filesystems._plugins.local.plugin import arrival_ns
 from tensorquay.plugin_api import _warnings as warnings
@@ -24,21 +26,29 @@ from tensorquay.tensor_io._formats.folder.index import (
     shard_location,
 )
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._run import removal, step_files
 from tensorquay.tensor_io._run.shards import Shards
+from tensorquay.tensor_io._run.steps import OUTAGES, Run
 
 _ATTEMPT = re.compile(r"\.?model-([0-9a-f]{16})-")  # It also matches a shard's temporary file.
 
 
 class Leftover(NamedTuple):
-    kind: Literal["shard", "temporary", "upload"]
+    kind: Literal["shard", "unfinished", "replaced", "temporary", "upload"]
     location: Location
     size: int | None
     changed_ns: int | None
     upload_id: str | None = None
 
     def delete(self, storage_options: Options) -> None:
+        run = Run(self.location.parent, storage_options)
         with suppress(NotFoundError):
-            if self.upload_id is None:
+            if self.kind == "unfinished":
+                removal.discard_unfinished(run, self.location)
+            elif self.kind == "replaced":
+                if (number := _replaced_number(run, self.location)) is not None:
+                    removal.clear(run, self.location, number)
+            elif self.upload_id is None:
                 file = runtime.resolve(self.location.url, storage_options)
                 with keeping_manifests([file] if self.kind == "shard" else [], deleting=True):
                     fs.remove(self.location.url, storage_options=storage_options)
@@ -73,10 +83,15 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
         leftovers = uploads.pop(_key(folder), [])
         try:
             entries = top_entries if folder is top else _entries(folder, storage_options)
+            whole, of_step = _step_as_garbage(folder, entries, storage_options)
+            named |= of_step
+            if whole is not None:
+                yield _by_age(folder, [*leftovers, whole], before_ns)
+                continue
             folders += [
                 folder.child(n) for n, stat in reversed(entries.items()) if stat.is_directory
             ]
-            leftovers += _leftover_files(folder, entries)
+            leftovers += (x for x in _leftover_files(folder, entries) if x.location not in named)
             committed = []
             # List again and read the indexes last, so that a commit made meanwhile is seen.
             for name in _index_names(_entries(folder, storage_options) if leftovers else entries):
@@ -94,6 +109,41 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
         except Error as error:
             report = FolderReport(folder, problem=error)
         yield report
+
+
+def _step_as_garbage(
+    folder: Location, entries: dict[str, FileStat], storage_options: Options
+) -> tuple[Leftover | None, set[Location]]:
+    """Gives the folder if it is garbage as a whole, and the files that a folder step owns."""
+    run, found = Run(folder.parent, storage_options), None
+    if manifest.NAME in entries:
+        try:
+            found = manifest.read(run.at(folder))
+        except Error as error:  # Nothing tells which files a damaged step needs.
+            if isinstance(error, OUTAGES) or "is_step" in error.payload:
+                raise
+    owned = step_files.owned_by(found) if found and found.step is not None else set()
+    locations = {folder.child(name) for name in owned}
+    is_unfinished = found is not None and found.is_unfinished_step
+    if not is_unfinished and _replaced_number(run, folder) is None:
+        return None, locations
+    stats = step_files.list_files(run.at(folder))
+    names = step_files.leftovers(stats, owned | {manifest.NAME}) if is_unfinished else stats
+    times = [arrival_ns(stats[name]) for name in names]
+    changed_ns = None if None in times else max(filter(None, times), default=None)
+    size = sum(stats[name].size for name in names)
+    kind: Literal["unfinished", "replaced"] = "unfinished" if is_unfinished else "replaced"
+    return Leftover(kind, folder, size, changed_ns), locations
+
+
+def _replaced_number(run: Run, folder: Location) -> int | None:
+    """For the old copy of a step whose replacement is committed and whole."""
+    match = STEP_FOLDER.fullmatch(folder.name)
+    if not (match and match[2] and run.find_in(folder, number := int(match[1]))):
+        return None
+    new = run.find_in(run.step_folder(number), number)
+    contents = run.contents(new) if new and not new.problem else None
+    return number if contents and contents.files.are_whole() else None
 
 
 def _require_whole(folder: Location, committed: list[Shards]) -> None:

@@ -13,6 +13,7 @@ from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._api.load import load
+from tensorquay.tensor_io._api.renaming import Rename
 from tensorquay.tensor_io._api.save import (
     Prepared,
     check_progress,
@@ -27,6 +28,7 @@ from tensorquay.tensor_io._model.index import METRICS_KEY
 from tensorquay.tensor_io._model.names import Names
 from tensorquay.tensor_io._model.progress import ProgressOption
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
+from tensorquay.tensor_io._ranks.planning import check_replicas
 from tensorquay.tensor_io._run import replacement, rewinding
 from tensorquay.tensor_io._run.folder_save import FolderSave
 from tensorquay.tensor_io._run.local_folder import LocalFolder
@@ -51,6 +53,8 @@ class CheckpointManager:
         best_mode: Whether the lowest or the highest value is the best.
         keep_best: How many of the best steps stay too.
         coordinator: Makes this one rank's manager. Every rank then calls each save and load.
+        replicas: Whether what several ranks hold under one name must be equal, or the first
+            rank's copy is stored.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class CheckpointManager:
         max_shard_size: int | str = "5GB",
         checksum_chunk: int | str | None = None,
         coordinator: Coordinator | None = None,
+        replicas: Literal["equal", "first"] = "equal",
         storage_options: Options = None,
     ) -> None:
         self._retention = Retention(
@@ -81,7 +86,8 @@ class CheckpointManager:
         self._queue = SaveQueue()
         self._upkeep = Upkeep(self._run, self._retention)
         self._resumer = Resumer(self._run, coordinator)
-        self._replicas = "equal"
+        check_replicas(replicas)
+        self._replicas = replicas
 
     def save(
         self,
@@ -208,11 +214,15 @@ class CheckpointManager:
         step: int | None = None,
         *,
         fallback: bool = False,
+        subtree: str | None = None,
+        rename: Rename = None,
         names: Names = None,
         framework: str | None = None,
         device: Any = None,
         dtype: Any = None,
         into: Any = None,
+        like: Any = None,
+        strict: bool = True,
         mmap: bool = False,
         verify: bool | None = None,
         progress: ProgressOption = None,
@@ -226,11 +236,15 @@ class CheckpointManager:
             wanted = None if step is None else whole_number("step", step, 0)
         read = partial(
             load,
+            subtree=subtree,
+            rename=rename,
             names=list(names) if isinstance(names, Iterator) else names,  # It may be read again.
             framework=framework,
             device=device,
             dtype=dtype,
             into=into,
+            like=like,
+            strict=strict,
             mmap=mmap,
             verify=verify,
             coordinator=self._coordinator,
@@ -273,7 +287,7 @@ class CheckpointManager:
                 options,
                 self._checksum_chunk,
             )
-        prepared = prepare_save(target, state, self._coordinator)
+        prepared = prepare_save(target, state, self._coordinator, self._replicas)
         if metrics is not None:
             prepared.annotations = {**prepared.annotations, METRICS_KEY: compact_json(checked)}
 

@@ -25,7 +25,7 @@ class _Choice(NamedTuple):
 
     number: int
     folder: str
-    index: str
+    file: str
     attempt: str | None
 
 

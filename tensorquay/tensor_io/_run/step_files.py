@@ -4,7 +4,7 @@ The manifest is marked unfinished before the first file changes, and is complete
 So an index among the files never makes a part of them look like a step.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -56,22 +56,24 @@ class ListedFiles:
         self.nbytes = sum(entry.size for entry in found.files.values())
 
     def are_whole(self) -> bool:
-        return next(self._problems(), None) is None
+        return self._damage() is None
 
     def require_whole(self) -> None:
         """Raises DataLossError unless each is there and has the right size."""
-        for name, problem in self._problems():
-            raise errors.DataLossError(f"the file {problem}", url=str(self._folder[1].child(name)))
+        if damage := self._damage():
+            raise damage
 
-    def _problems(self) -> Iterator[tuple[str, str]]:
-        for name in sorted(self._manifest.withdrawn):
-            yield name, "was being replaced or deleted by a command that has not finished"
+    def _damage(self) -> errors.DataLossError | None:
+        folder = self._folder[1]
+        if withdrawn := self._manifest.withdrawn:
+            return manifest.withdrawn_from_step(folder.child(min(withdrawn)))
         if not self.names:
-            yield manifest.NAME, "lists nothing"
+            return errors.DataLossError("every file of the step has been removed", url=str(folder))
         present = list_files(self._folder, self.names)
         for name, entry in self._manifest.files.items():
             if problem := mismatch(entry, present.get(name)):
-                yield name, problem
+                return errors.DataLossError(f"the file {problem}", url=str(folder.child(name)))
+        return None
 
 
 def mark(folder: Endpoint, names: Iterable[str], *, deleting: bool = False) -> Manifest:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD
 from tensorquay.filesystems._folders.manifest import digest_of
 from tensorquay.filesystems._folders.mirror_check import check_mirror
@@ -71,7 +71,7 @@ def problem_with(
     progress = Progress(lambda done, total: operation.note_progress())
     try:
         if not step.is_folder_step:
-            _check_tensors(step.index_file.url, run, progress if in_full else None)
+            _check_tensors(step.index_file.url, run.storage_options, progress if in_full else None)
             return None
         _listed_files(run, step).require_whole()
         if in_full and (findings := check_mirror(run.at(step.folder), progress)):
@@ -113,13 +113,13 @@ def _files_to_copy(run: Run, step: Step) -> set[str]:
         return set(files.names)
     contents = run.contents(step)
     shards = set(contents.files.names if contents else ())
-    present = step_files.list_files(run.at(step.folder))
+    present = step_files.list_files(run.at(step.folder), [step.index_file.name, *shards])
     return {name for name in present if name in shards or not OUR_SHARD.fullmatch(name)}
 
 
-def _check_tensors(index: str, run: Run | None, progress: Progress | None) -> None:
+def _check_tensors(index: str, options: Options, progress: Progress | None) -> None:
     try:
-        with open_checkpoint(index, storage_options=run and run.storage_options) as checkpoint:
+        with open_checkpoint(index, storage_options=options) as checkpoint:
             if progress is not None:
                 checkpoint.verify(progress=progress.callback)
     except errors.FailedPreconditionError as error:

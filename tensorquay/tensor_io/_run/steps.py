@@ -116,6 +116,7 @@ class Run:
         self.storage_options = storage_options
         self._contents: dict[int, tuple[Step, Contents]] = {}
         self._damaged: dict[Step, dict[str, FileStat]] = {}
+        self._tensor_steps: dict[int, Step] = {}
         self.old_copies: set[int] = set()
         """The steps that had a folder `step-N.old` in the last listing."""
 
@@ -142,15 +143,16 @@ class Run:
         return dict(sorted(found.items()))
 
     def find(self, number: int) -> Step | None:
-        step = self.find_in(self.step_folder(number), number)
-        if step is not None and step.problem is None:
+        step = self.find_in(home := self.step_folder(number), number)
+        if step is not None and not isinstance(step.problem, errors.PermissionDeniedError):
             return step
         old = self.find_in(self.old_copy(number), number)
         if step is not None:  # Without the right to list, S3 denies whatever is missing.
-            is_denied = isinstance(step.problem, errors.PermissionDeniedError)
-            return old if is_denied and old and not old.problem else step
+            return old if old and not old.problem else step
         # The new step may have been committed, and the copy deleted, between our two looks.
-        return old or self._find_by_manifest(self.step_folder(number), number, None)
+        if old is None or isinstance(old.problem, errors.PermissionDeniedError):
+            return self.find_in(home, number)
+        return old
 
     def find_listed(self, number: int) -> Step | None:
         """Spares requests just after `folders`, which has shown the copies that there are."""
@@ -159,8 +161,13 @@ class Run:
         return self.find_in(self.step_folder(number), number)
 
     def find_in(self, folder: Location, number: int) -> Step | None:
+        indexed = self._find_by_index(folder, number)
+        if indexed and indexed.index_stat.version and self._tensor_steps.get(number) == indexed:
+            return indexed  # A folder step would have replaced this index.
         # The manifest is looked for last, since a folder step gets one before any other file.
-        return self._find_by_manifest(folder, number, self._find_by_index(folder, number))
+        if (step := self._find_by_manifest(folder, number, indexed)) and step is indexed:
+            self._tensor_steps[number] = step
+        return step
 
     def _find_by_manifest(self, folder: Location, number: int, indexed: Step | None) -> Step | None:
         file = folder.child(manifest.NAME)
@@ -251,6 +258,7 @@ class Run:
 
     def forget(self, number: int) -> None:
         self._contents.pop(number, None)
+        self._tensor_steps.pop(number, None)
 
     def map(self, function: Callable[[Any], T], items: list[Any]) -> list[T]:
         backend = runtime.backend(self.folder.scheme, self.storage_options)

@@ -10,7 +10,7 @@ import pytest
 
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
-from tests.support import command
+from tests.support import command, folder_steps
 from tests.support.relay import Reply
 from tests.support.requirements import need_module
 from tests.tensor_io.ranks import threads
@@ -92,6 +92,43 @@ def test_the_documented_policy_trains_and_resumes(s3, url, restrict, engine, hid
     assert len(s3.keys()) == 6
     with pytest.raises(tq.NotFoundError):
         run.load(1)
+
+
+@either_answer
+def test_the_documented_policies_serve_folder_steps(s3, url, restrict, hides_missing):
+    restrict(TRAINING, hides_missing=hides_missing)
+    run = tq.CheckpointManager(url, keep=2)
+    for step, version in enumerate([1, 2, 3, 4]):
+        folder_steps.save(run, step, version)
+    run.save(3, state(6))
+    run.rewind(2)
+    folder_steps.save(run, 2, 5)
+    assert {key.split("/")[2] for key in s3.keys()} == {"step-00000002"}  # noqa: SIM118
+    restrict(READING, hides_missing=hides_missing)
+    assert folder_steps.versions(run) == {2: 5}
+    succeeds("verify", f"{url}/")
+
+
+@either_answer
+def test_without_listing_a_folder_step_is_saved_again_and_found_by_number(
+    url, restrict, hides_missing
+):
+    restrict(without("s3:ListBucket"), hides_missing=hides_missing)
+    run = tq.CheckpointManager(url)
+    for version in 1, 2:
+        folder_steps.save(run, 7, version)
+        assert folder_steps.version_in(run.snapshot(7)) == version
+
+
+def test_without_deleting_an_old_folder_step_stays_a_step(url, restrict):
+    restrict(without("s3:DeleteObject"))
+    run = tq.CheckpointManager(url, keep=1)
+    folder_steps.save(run, 1, 1)
+    with pytest.warns(UserWarning, match="could not be deleted.*DeleteObject"):
+        folder_steps.save(run, 2, 2)
+    with pytest.raises(tq.PermissionDeniedError, match="DeleteObject"):
+        folder_steps.save(run, 2, 3)
+    assert folder_steps.versions(run) == {1: 1, 2: 2}
 
 
 @both_engines

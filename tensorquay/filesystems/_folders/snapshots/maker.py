@@ -11,6 +11,7 @@ from tensorquay.cache._disk.folder import DiskFolder, backoff
 from tensorquay.cache._disk.records import Record, Records
 from tensorquay.cache._disk.snapshot import Snapshot, release
 from tensorquay.cache._disk.snapshot_blocks import note_copy
+from tensorquay.config._settings import CacheSettings
 from tensorquay.filesystems._core import outage
 from tensorquay.filesystems._core.cancellation import check_cancelled
 from tensorquay.filesystems._core.runtime import runtime
@@ -99,7 +100,11 @@ class SnapshotMaker:
         settings = runtime.settings.cache_for(self._location.scheme)
         missing = downloads.reuse_what_is_on_disk(self._disk.snapshots, snapshot, self._advance)
         if missing:
-            limits = settings.disk_max_bytes, settings.disk_min_free
+            most = settings.disk_max_bytes
+            if self._series is not None and most == CacheSettings.disk_max_bytes:
+                # A limit that nobody has chosen must not keep a large model from resuming.
+                most += sum(file.cost for file in snapshot.names)
+            limits = most, settings.disk_min_free
             try:
                 snapshot.reserve(missing, *limits)
             except errors.ResourceExhaustedError:

@@ -1,0 +1,73 @@
+"""Runs with folder steps as the source and the target of `sync` and `cp`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tensorquay as tq
+from tests.support import command
+from tests.support.folder_steps import cache_home as cache_home
+from tests.support.folder_steps import save, save_tensors, versions
+from tests.support.mirrors import quick as quick
+from tests.support.saves import root as root
+
+GOLDEN = Path(__file__).parents[2] / "golden" / "folder-steps-v1"
+
+
+def is_verified(url):
+    return command.run("verify", url).exit_code == 0
+
+
+def test_a_sync_takes_the_steps_and_leaves_unfinished_ones_out(root):
+    tq.sync(GOLDEN, url := f"{root}/mirror")
+    assert versions(tq.CheckpointManager(url)) == {1: 1, 2: 2, 3: 3}
+    assert sorted(tq.fs.listdir(url))[:3] == ["step-00000001", "step-00000002", "step-00000003.old"]
+    assert (tq.sync(GOLDEN, url).copied, is_verified(url)) == ([], True)
+
+
+def test_a_copy_takes_the_steps_and_reports_unfinished_ones(root):
+    result = command.run("cp", "-r", GOLDEN, url := f"{root}/copy")
+    assert (result.exit_code, result.stderr.count("this step is unfinished")) == (2, 2)
+    assert versions(tq.CheckpointManager(url)) == {1: 1, 2: 2, 3: 3}
+
+
+def test_training_goes_on_in_a_mirror_and_keeps_it_true(root, tmp_path_factory):
+    tq.sync(GOLDEN, root)
+    run = tq.CheckpointManager(root, keep=2)
+    for step, kind in (3, save), (4, save), (4, save_tensors), (5, save):
+        kind(run, step, step)
+        assert is_verified(root)
+    tq.sync(root, copy := tmp_path_factory.mktemp("copy"))
+    assert versions(run) == versions(tq.CheckpointManager(copy)) == {4: 4, 5: 5}
+
+
+@pytest.mark.parametrize("delete", [False, True])
+def test_a_mirror_follows_a_step_that_is_saved_again(tmp_path, delete):
+    run = tq.CheckpointManager(tmp_path / "run")
+    for version in 1, 2:
+        save(run, 1, version)
+        tq.sync(tmp_path / "run", tmp_path / "mirror", delete=delete)
+        assert versions(tq.CheckpointManager(tmp_path / "mirror")) == {1: version}
+
+
+def test_a_sync_into_a_run_leaves_its_own_steps_as_they_are(tmp_path):
+    save(tq.CheckpointManager(tmp_path / "other"), 9, 9)
+    url = shutil.copytree(GOLDEN, tmp_path / "run")
+    for _ in range(2):
+        tq.sync(tmp_path / "other", url)
+        assert versions(tq.CheckpointManager(url)) == {1: 1, 2: 2, 3: 3, 9: 9}
+    tq.sync(tmp_path / "other", url, delete=True)
+    assert sorted(path.name for path in url.iterdir())[:-1] == ["step-00000009"]
+
+
+def test_a_part_of_a_step_is_no_step(tmp_path):
+    save(tq.CheckpointManager(tmp_path / "run"), 1, 1)
+    tq.sync(tmp_path / "run", tmp_path / "mirror", include="*/config.json")
+    assert tq.CheckpointManager(tmp_path / "mirror").steps() == []
+
+
+def test_a_mirror_on_a_web_server_gives_its_folder_steps(http_server, tmp_path):
+    tq.sync(GOLDEN, http_server.root / "run")
+    tq.sync(f"{http_server.url}/run", tmp_path)
+    assert versions(tq.CheckpointManager(tmp_path)) == {1: 1, 2: 2, 3: 3}
