@@ -1,7 +1,7 @@
 """What of an open checkpoint carries over into a new one, for `save` and `convert` alike."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from tensorquay.tensor_io._model.tree import (
     Path,
     Placeholder,
     Value,
+    children_of,
     leaf_name,
     map_tree,
 )
@@ -64,6 +65,8 @@ class Carried:
     def note_flattening(self, tree: Any) -> None:
         values = [name for name in _plain_values(tree) if name.startswith(self._prefix)]
         self.note_loss("the result is a flat dict of tensors, without these values", values)
+        classes = dict.fromkeys(_classes(tree, (), self._prefix))
+        self.note_loss("the result is a flat dict of tensors, without these classes", classes)
 
     def tree(self) -> Any:
         """The tree without what cannot be stored in one process's checkpoint."""
@@ -145,6 +148,16 @@ class Carried:
 def first_few(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _classes(node: Any, path: Path, prefix: str) -> Iterator[str]:
+    if type(node) is Instance:
+        if leaf_name(path).startswith(prefix):
+            yield node.type_name
+        yield from _classes(node.contents, path, prefix)
+    elif type(node) not in BUILTIN_VALUES:
+        for key, item in (children_of(node) or {}).items():
+            yield from _classes(item, (*path, key), prefix)
 
 
 def _plain_values(tree: Any) -> Mapping[str, Any]:

@@ -138,7 +138,7 @@ class SplitState(TreeMaker):
                 )
                 continue
             if not format.holds_dtype(tensor):
-                problem = f"{format.name} cannot hold the dtype {tensor.dtype}"
+                problem = f"{format.name} cannot hold the dtype of {tensor.name!r}, {tensor.dtype}"
                 self.refusals.add(path, f"{problem}; cast it, or save in another format")
 
     def _on_other(self, path: Path, leaf: Any) -> Any:

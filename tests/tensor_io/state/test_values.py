@@ -146,6 +146,11 @@ class TestTools:
         assert self.tree_of(tmp_path / name) == self.tree_of(source)
         assert command.run("diff", source, tmp_path / name).exit_code == 0
 
+    def test_convert_says_what_a_selection_leaves_behind(self, source, tmp_path):
+        result = command.run("convert", source, tmp_path / "part", "-n", "args/*")
+        assert "without these values: args/rate, args/out" in result.stderr
+        assert "without these classes: argparse.Namespace" in result.stderr
+
     def test_an_open_checkpoint_is_saved_with_every_node(self, source, tmp_path):
         with tq.open_checkpoint(source) as checkpoint:
             tq.save(tmp_path / "copy", checkpoint)
