@@ -67,6 +67,8 @@ class Footprint(NamedTuple):
 
 
 class Framework(Protocol):
+    """One that never divides a tensor between ranks needs no `division` and no `join`."""
+
     TAKES_WHOLE_ARRAYS: bool
     """`finish` may copy a filled array to its device, so the host holds one batch at a time."""
 
@@ -140,9 +142,9 @@ def counter_placement(value: Any, entry: Entry, kind: str) -> Placement | None:
 
 def spans_hosts(leaf: Any) -> bool:
     """Whether `leaf` is a JAX array that has devices of other processes."""
-    if (jax := sys.modules.get("jax")) is None or not isinstance(leaf, jax.Array):
-        return False
-    return not isinstance(leaf, jax.core.Tracer) and not leaf.sharding.is_fully_addressable
+    jax: Any = sys.modules.get("jax")
+    is_array = isinstance(leaf, getattr(jax, "Array", ())) and not isinstance(leaf, jax.core.Tracer)
+    return is_array and not leaf.sharding.is_fully_addressable
 
 
 def is_dtensor(leaf: Any) -> bool:
