@@ -5,12 +5,12 @@ step is therefore copied to `step-N.old`, where readers find it until the new on
 """
 
 from collections.abc import Callable
-from functools import partial
 
 from tensorquay.filesystems._folders import manifest, transfer
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, marks_checkpoint
 from tensorquay.filesystems._folders.contents import inside
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
+from tensorquay.filesystems._folders.trees import each_by_size
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.tensor_io._formats.folder.commit import read_committed
@@ -98,12 +98,13 @@ def _copy_aside(
         transfer.link_or_copy(inside(source, name), inside(target, name), lambda _: note_progress())
 
     # A damaged step is copied as it is.
-    present = sorted(step_files.list_files(source, names).keys() & set(names))
+    stats = step_files.list_files(source, names)
+    present = [name for name in names if name in stats]
     with keeping_manifests([target], are_folders=True):
         if step.manifest is not None:
             step_files.mark(target, names)
         step_files.make_folders(target, [step.index_file.name, *present])
-        source[0].run_all([partial(copy, name) for name in present])
+        each_by_size(copy, present, lambda name: stats[name].size)
         if step.manifest is None:
             copy(step.index_file.name)
         else:
