@@ -4,6 +4,7 @@ fsspec's registry is process-wide. Simply taking over `s3` for a checkpoint plug
 s3fs away from the program's data loaders, so the entry that we register looks at who is asking.
 """
 
+import copyreg
 import pkgutil
 import sys
 from collections.abc import Callable, Collection
@@ -20,7 +21,7 @@ _switches: dict[str, Any] = {}
 
 def divert(protocol: str, filesystem: type, packages: Collection[str]) -> None:
     """Makes fsspec answer `packages` with `filesystem`. It must know the protocol already."""
-    if is_diverted(protocol):
+    if _is_diverted(protocol):
         return
     loaded = fsspec.registry.get(protocol)
     _defaults[protocol] = partial(_import, protocol) if loaded is None else lambda: loaded
@@ -49,17 +50,21 @@ def divert(protocol: str, filesystem: type, packages: Collection[str]) -> None:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, chosen())
 
+        def __subclasscheck__(cls, other: type) -> bool:
+            return other is cls or issubclass(other, chosen())
+
+    copyreg.pickle(Switch, lambda entry: (fsspec.get_filesystem_class, (protocol,)))
     _switches[protocol] = Switch("FileSystem", (fsspec.AbstractFileSystem,), {})
     fsspec.register_implementation(protocol, _switches[protocol], clobber=True)
 
 
-def is_diverted(protocol: str) -> bool:
+def _is_diverted(protocol: str) -> bool:
     return protocol in _switches and fsspec.registry.get(protocol) is _switches[protocol]
 
 
 def set_default(protocol: str, filesystem: type) -> None:
     """Registers `filesystem` for everyone to whom the protocol has not been diverted."""
-    if is_diverted(protocol):
+    if _is_diverted(protocol):
         _defaults[protocol] = lambda: filesystem
     else:
         fsspec.register_implementation(protocol, filesystem, clobber=True)

@@ -31,7 +31,15 @@ _VALUE_TYPES = {
     *(bool, int, float, str, bytes, tuple, list, dict, frozenset, range, slice),
     torch.torch_version.TorchVersion,
 }
-_NUMPY_KINDS = "biufcSU"
+_NUMPY_KINDS = "biufcmMSU"  # The bytes of objects would be taken for pointers.
+_NUMPY_SCALAR = np.float64().__reduce__()[0], lambda it: _are(it, np.dtype, bytes)
+_NUMPY_BUILDERS: dict[str, Any] = {
+    "numpy.dtype": (np.dtype, lambda it: _are(it, str) and _is_plain_dtype(np.dtype(it[0]))),
+    "numpy.ndarray": (np.ndarray, lambda it: _are(it, tuple, np.dtype, bytearray)),
+    "numpy._core.multiarray.scalar": _NUMPY_SCALAR,
+    "numpy.core.multiarray.scalar": _NUMPY_SCALAR,
+}
+"""What makes each NumPy value, and a test that its arguments are those that `Pickler` writes."""
 _lock = threading.RLock()  # torch has one allowlist for the process.
 
 
@@ -41,11 +49,24 @@ def _is_container(kind: type) -> bool:
     )
 
 
+def _is_plain_dtype(dtype: Any) -> bool:
+    is_numpys = isinstance(dtype, np.dtype) and dtype.isbuiltin != 2
+    return is_numpys and dtype.kind in _NUMPY_KINDS and not dtype.fields and not dtype.metadata
+
+
 class Pickler(pickle.Pickler):
-    """Passes containers their items as arguments, since torch adds items to plain ones only."""
+    """Writes containers and NumPy values as one call each, where pickle fills them afterwards.
+
+    torch adds items only to plain containers. And a file that could set a dtype's state could
+    make it a dtype of pointers.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if issubclass(kind, np.dtype) and _is_plain_dtype(value):
+            return np.dtype, (value.str,)
+        if kind is np.ndarray and _is_plain_dtype(value.dtype):
+            return kind, (value.shape, value.dtype, bytearray(value.tobytes()))
         if not _is_container(kind):
             return NotImplemented
         if kind is collections.deque:
@@ -130,8 +151,9 @@ class Allowlist:
         """What makes a value of this type from its data alone."""
         if found is getattr:
             return self._attribute
-        if name.startswith("numpy."):
-            return self._numpy_builder(name.rpartition(".")[2], found)
+        if name in _NUMPY_BUILDERS:
+            make, fits = _NUMPY_BUILDERS[name]
+            return lambda *parts: make(*parts) if fits(parts) else self._skip(name, None)
         if not isinstance(found, type):
             return None
         if _is_container(found):
@@ -144,24 +166,6 @@ class Allowlist:
             self._allow(found)
             return lambda: object.__new__(found)
         return None
-
-    def _numpy_builder(self, name: str, found: Any) -> Callable[..., Any] | None:
-        """Arrays of objects are left out: their bytes would be taken for pointers."""
-
-        def dtype(code: str, *flags: Any) -> Any:
-            if not isinstance(code, str) or np.dtype(code).kind not in _NUMPY_KINDS:
-                return self._skip("numpy.dtype", None)
-            self._allow(type(np.dtype(code)))
-            return np.dtype(code, copy=True)
-
-        def array(*ignored: Any) -> Any:
-            self._allow(np.ndarray)
-            return np.empty(0)
-
-        def scalar(kind: Any, data: bytes) -> Any:
-            return found(kind, data) if isinstance(kind, np.dtype) else self._skip(name, None)
-
-        return {"dtype": dtype, "ndarray": array, "_reconstruct": array, "scalar": scalar}.get(name)
 
     def _attribute(self, owner: Any, attribute: str) -> Any:
         """A nested class, a method and, in some Pythons, an enum's member are stored so."""
@@ -182,6 +186,10 @@ class Allowlist:
             value = collections.OrderedDict() if issubclass(kind, dict) else []
         self._unbuilt[id(value)] = value, name
         return value
+
+
+def _are(arguments: tuple[Any, ...], *kinds: type) -> bool:
+    return len(arguments) == len(kinds) and all(map(isinstance, arguments, kinds))
 
 
 def _are_items(arguments: tuple[Any, ...]) -> bool:

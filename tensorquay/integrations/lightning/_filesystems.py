@@ -8,48 +8,64 @@ nothing, and starts from step 0. `Local` recognises these names, and answers for
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 import tensorquay as tq
 from tensorquay.filesystems._core import catalog
 from tensorquay.filesystems._core.runtime import runtime
-from tensorquay.integrations._fsspec_switch import divert, is_diverted
+from tensorquay.integrations._fsspec_switch import divert
 from tensorquay.integrations.fsspec import FileSystem, register
 from tensorquay.integrations.lightning._reading import checked_if_archive
 
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 _LEFT_TO_FSSPEC = ("file", "hf", "http", "https", "tar", "zip")
+_REMOTE = re.compile(r"(?!file:|local:)[A-Za-z][A-Za-z0-9+.-]*://")
 _VERSION_COUNTER = re.compile(r"-v(\d{1,6})\.\w+$")
 
 _urls: dict[str, str] = {}
 """The URL behind each name that Lightning may take for a local path."""
-
-_earlier: dict[str, Any] = {}
-"""fsspec's own classes for object stores, if they were in use before the plugin was made."""
 
 
 def serve_lightning() -> None:
     """Puts our schemes behind the calls that Lightning makes to fsspec."""
     configured = {name for name, table in runtime.settings.filesystems.items() if table.protocol}
     for scheme in (runtime.registry.schemes() | configured).difference(_LEFT_TO_FSSPEC):
-        if scheme in catalog.STORES and scheme in fsspec.registry and not is_diverted(scheme):
-            _earlier[scheme] = fsspec.registry[scheme]
-            for filesystem in _instances(_earlier[scheme]):
-                filesystem.invalidate_cache()
         if scheme not in catalog.fsspec_protocols():
             try:
-                register(scheme)  # Loggers that Lightning drives use fsspec too.
+                register(scheme)  # Only a protocol that fsspec knows can be diverted.
             except tq.Error:
                 continue  # A broken plugin is reported to those who use its scheme.
-        divert(scheme, Remote, _PACKAGES)
+        divert(scheme, Remote, (*_PACKAGES, "tensorboard"))  # It writes the default logger's files.
     if FileSystem.protocol in catalog.fsspec_protocols():
         divert(FileSystem.protocol, Remote, _PACKAGES)
     divert("file", Local, _PACKAGES)
+    for name in ("lightning.pytorch.callbacks", "pytorch_lightning.callbacks"):
+        if callbacks := sys.modules.get(name):
+            callbacks.ModelCheckpoint._fs = _CallbackFilesystem()
+
+
+class _CallbackFilesystem:
+    """Stands for `ModelCheckpoint._fs`. This is our one use of a private part of Lightning.
+
+    A callback takes its filesystem when it is made, which is often before the plugin, and no hook
+    runs before it searches for the last checkpoint. With fsspec's own, it would find none.
+    """
+
+    def __get__(self, callback: Any, owner: type | None = None) -> Any:
+        if callback is None:
+            return self
+        if is_remote(callback.dirpath):
+            return Remote()
+        own = vars(callback)["_fs"]
+        return Local() if type(own) is LocalFileSystem else own
+
+    def __set__(self, callback: Any, filesystem: Any) -> None:
+        vars(callback)["_fs"] = filesystem
 
 
 def url_of(path: Any) -> str:
@@ -57,6 +73,7 @@ def url_of(path: Any) -> str:
     text = os.fsdecode(path)
     if text.startswith(f"{FileSystem.protocol}://"):
         return Remote()._url(text)
+    text = re.sub(r"^file:/(?!/)", "/", text)  # Lightning makes this of a root `file:///a`.
     return _urls.get(text) or runtime.locate(os.path.expanduser(text)).url
 
 
@@ -93,7 +110,7 @@ class Remote(FileSystem):
         except tq.UnimplementedError:
             if mode != "ab":
                 raise
-        # The CSV logger appends, which an object store can only do by writing the file again.
+        # The loggers append, which an object store can only do by writing the file again.
         new = super()._open(path, "wb", autocommit)
         try:
             with suppress(tq.NotFoundError), super()._open(path) as old:
@@ -108,20 +125,18 @@ class Local(LocalFileSystem):  # type: ignore[misc]
     """A `ModelCheckpoint` with no `dirpath` asks this one about `default_root_dir`, URL or not."""
 
     def exists(self, path: Any, **options: Any) -> bool:
-        if _is_remote(path):
+        if is_remote(path):
             return Remote().exists(path)
-        url = _urls.get(str(path)) or _listed_earlier(str(path))
+        url = _urls.get(str(path))
         return tq.fs.exists(url) if url else bool(super().exists(path, **options))
 
     def ls(self, path: Any, detail: bool = False, **options: Any) -> Any:
-        if _is_remote(path):
+        if is_remote(path):
             return Remote().ls(path, detail)
         return super().ls(path, detail, **options)
 
     def modified(self, path: Any) -> Any:
-        """Only the search for the last checkpoint calls this."""
-        if url := _urls.get(str(path)) or _listed_earlier(str(path)):
-            _urls[str(path)] = url
+        if url := _urls.get(str(path)):
             return Remote().modified(url)
         return super().modified(path)
 
@@ -133,24 +148,5 @@ class Local(LocalFileSystem):  # type: ignore[misc]
         return checked_if_archive(super().open(path), str(path))
 
 
-def _is_remote(path: Any) -> bool:
-    return "://" in str(path) and not str(path).startswith(("file://", "local://"))
-
-
-def _listed_earlier(path: str) -> str | None:
-    """A `ModelCheckpoint` that is older than the plugin lists through s3fs, or its like.
-
-    Those names have no scheme at all, but the listing is in that filesystem's cache.
-    """
-    name = path.replace(os.sep, "/")
-    for scheme, kind in _earlier.items():
-        for filesystem in _instances(kind):
-            listing = filesystem.dircache.get(name.rpartition("/")[0], ())
-            if any(entry["name"] == name for entry in listing):
-                return f"{scheme}://{name}"
-    return None
-
-
-def _instances(kind: Any) -> list[Any]:
-    """The cache is private to fsspec, but asking it for an instance could create a client."""
-    return list(getattr(kind, "_cache", {}).values())
+def is_remote(path: Any) -> bool:
+    return _REMOTE.match(str(path)) is not None

@@ -2,16 +2,25 @@
 
 import importlib
 import importlib.util
+import pickle
+import posixpath
 import sys
 import types
 from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
 
 import tensorquay as tq
+from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.integrations.lightning._allowlist import Allowlist, Pickler
-from tensorquay.integrations.lightning._filesystems import Remote, serve_lightning, url_of
+from tensorquay.integrations.lightning._filesystems import (
+    Remote,
+    is_remote,
+    serve_lightning,
+    url_of,
+)
 from tensorquay.integrations.lightning._reading import checked_if_archive
 from tensorquay.plugin_api._errors import missing_extra
 from tensorquay.tensor_io._model.tree import Placeholder
@@ -38,24 +47,36 @@ _Base: Any = _bases()[0]
 class CheckpointIO(_Base):  # type: ignore[misc]
     """Saves each checkpoint whole or not at all, and checks it when it is loaded.
 
-    Making one also gives our schemes to the calls that Lightning makes to fsspec in this process.
+    Making one also gives our schemes to the calls that Lightning makes to fsspec in this process,
+    and to each `ModelCheckpoint`, whether it is older or newer.
     """
 
     def __init__(self) -> None:
         for base in _bases():
             base.register(CheckpointIO)
         serve_lightning()
+        self._inherited: set[str] = set()
+        self._own_folders: set[str] = set()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+        """Spawned ranks get what `configure` has set. No other pickle may hold its secrets."""
+        settings = b""
+        if get_spawning_popen() is not None:
+            with suppress(pickle.PicklingError, AttributeError, TypeError):
+                settings = pickle.dumps(runtime._overrides)
+        return self.__dict__, settings
+
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        attributes, settings = state
+        if settings:
+            runtime.configure(pickle.loads(settings))
         CheckpointIO.__init__(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))  # Unlike None, an empty dict makes a spawned rank call the above.
+        self.__dict__.update(attributes)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
+        self._own_folders.add(posixpath.dirname(str(path)))
         pickling = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
         with Remote(**storage_options or {}).open(url_of(path), "wb") as file:
             output = _Output(file)
@@ -82,9 +103,15 @@ class CheckpointIO(_Base):  # type: ignore[misc]
                 "file, pass weights_only=False, or use torch.serialization.add_safe_globals",
                 url=url,
             )
+        self._inherited.update(_best_paths(checkpoint))
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
+        # A run that starts from another run's checkpoint rotates that run's best file away.
+        # Lightning prevents this on a local disk only.
+        is_foreign = self._own_folders and posixpath.dirname(str(path)) not in self._own_folders
+        if is_foreign and path in self._inherited and is_remote(path):
+            return
         with suppress(tq.NotFoundError):
             tq.fs.rmtree(url_of(path))  # Sharded strategies write a folder.
 
@@ -105,6 +132,12 @@ class _Output:
                 self.failure = error
                 raise
         return len(data)
+
+
+def _best_paths(checkpoint: Any) -> list[str]:
+    callbacks = checkpoint.get("callbacks") if isinstance(checkpoint, dict) else None
+    states = callbacks.values() if isinstance(callbacks, dict) else ()
+    return [str(state.get("best_model_path")) for state in states if isinstance(state, dict)]
 
 
 def _with_placeholders(values: Any, allowlist: Allowlist) -> Any:

@@ -2,9 +2,9 @@
 
 import io
 import os
+import struct
 import zipfile
 import zlib
-from bisect import bisect_left
 from contextlib import ExitStack
 from typing import IO, Any, Self
 
@@ -12,6 +12,7 @@ import tensorquay as tq
 from tensorquay.integrations.lightning._allowlist import Allowlist
 
 _STEP = 8 << 20
+_HEADER = struct.Struct("<26xHH")  # A member's header ends with the lengths of its other fields.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 
 
@@ -34,7 +35,8 @@ class CheckedArchive(io.RawIOBase):
 
     def __init__(self, file: IO[bytes], url: str, allowlist: Allowlist) -> None:
         self._file, self._url, self._allowlist = file, url, allowlist
-        self._members: list[zipfile.ZipInfo] = []
+        self._by_header: dict[int, zipfile.ZipInfo] = {}
+        self._by_data: dict[int, zipfile.ZipInfo] = {}
         self._is_sound: dict[zipfile.ZipInfo, bool] = {}
         self._failure: BaseException | None = None
 
@@ -54,10 +56,11 @@ class CheckedArchive(io.RawIOBase):
         except BaseException as error:
             self._failure = self._failure or error  # torch and zipfile would hide its type.
             raise
-        if before := bisect_left(self._members, start, key=lambda it: it.header_offset):
-            member = self._members[before - 1]
-            if count == member.file_size and member.compress_type == zipfile.ZIP_STORED:
-                self._is_sound[member] = zlib.crc32(memoryview(buffer)[:count]) == member.CRC
+        if (member := self._by_header.get(start)) and count >= _HEADER.size:
+            self._by_data[start + _HEADER.size + sum(_HEADER.unpack_from(buffer))] = member
+        member = self._by_data.get(start)
+        if member and count == member.file_size and member.compress_type == zipfile.ZIP_STORED:
+            self._is_sound[member] = zlib.crc32(memoryview(buffer)[:count]) == member.CRC
         return count
 
     def close(self) -> None:
@@ -76,7 +79,7 @@ class CheckedArchive(io.RawIOBase):
                 raise self._damaged(f"its zip directory is unreadable ({cause})") from cause
             # torch writes 0 when it is told not to compute checksums.
             members = [member for member in self._archive.infolist() if member.CRC]
-            self._members = sorted(members, key=lambda member: member.header_offset)
+            self._by_header = {member.header_offset: member for member in members}
             self._check([member for member in members if member.filename.endswith(".pkl")])
             stack.enter_context(self._allowlist.covering(self))
             self.seek(0)
@@ -86,7 +89,7 @@ class CheckedArchive(io.RawIOBase):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._stack:
             if error is None:
-                self._check([member for member in self._members if member not in self._is_sound])
+                self._check([it for it in self._by_header.values() if it not in self._is_sound])
 
     def _raise_the_cause(self, *details: Any) -> None:
         if self._failure is not None:

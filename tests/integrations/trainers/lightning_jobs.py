@@ -20,6 +20,7 @@ import pytest
 import pytorch_lightning
 import s3fs
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
@@ -91,16 +92,14 @@ def trainer(epochs, *callbacks, package=lightning, **options):
 
 
 def fit(url, epochs, model=None, ckpt_path="last", **options):
-    plugin, model = CheckpointIO(), model or Model()
-    saver = ModelCheckpoint(url, save_last=True)
-    trainer(epochs, saver, **{"plugins": [plugin], **options}).fit(
-        model, batches(), ckpt_path=ckpt_path
-    )
+    CheckpointIO()
+    model, saver = model or Model(), ModelCheckpoint(url, save_last=True)
+    trainer(epochs, saver, **options).fit(model, batches(), ckpt_path=ckpt_path)
     return model
 
 
 def train(url, kill_at=None):
-    """The callback is made before the plugin, so it starts out with s3fs."""
+    """The callback is made before the plugin, as most programs have it."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     torch.manual_seed(int(os.environ.get("RANK", 0)))
     model = Model(arguments=argparse.Namespace(data=Path("data")), activation=nn.ReLU)
@@ -135,13 +134,56 @@ def resume_on_other_schemes(bucket, plugin_folder):
         trainer(1, logger=logger, log_every_n_steps=1).fit(Model(), batches())
         with tq.open(f"{root}/lightning_logs/version_0/metrics.csv") as file:
             assert len(file.readlines()) == 1 + STEPS_PER_EPOCH, url
+    for _ in range(2):  # This is how TensorBoard writes events.
+        scope = {"__name__": "tensorboard.io", "fsspec": fsspec}
+        exec("with fsspec.open('lake://events', 'ab') as file: file.write(b'a')", scope)
+    assert tq.fs.stat("lake://events").size == 2
     register("lake")
     assert fit("lake://run", 3).steps_run == STEPS_PER_EPOCH
 
 
-def resume(url, options):
-    tq.configure(filesystems={url.partition(":")[0]: options})
-    assert [fit(url, epochs).steps_run for epochs in (1, 2)] == [STEPS_PER_EPOCH] * 2
+def resume_with_older_callbacks(url, options):
+    """Only tensorquay has the credentials, and fsspec's own filesystems may not be asked."""
+    scheme = url.partition(":")[0]
+    tq.configure(filesystems={scheme: options})
+    fsspec.register_implementation(scheme, fsspec.AbstractFileSystem, clobber=True)
+    fsspec.register_implementation("other", Other)
+    places = [(url, None), (None, f"{url}/root"), ("memory://run", None), ("other://run", None)]
+    places += [("run", None), (None, Path("root").absolute().as_uri())]
+    runs = [(epochs, *place) for place in places for epochs in (1, 2)]
+    savers = [ModelCheckpoint(folder, save_last=True) for _, folder, _ in runs]
+    for (epochs, folder, root), saver in zip(runs, savers, strict=True):
+        model = Model()
+        trainer(epochs, saver, default_root_dir=root).fit(model, batches(), ckpt_path="last")
+        assert model.steps_run == STEPS_PER_EPOCH, (folder, root)
+
+
+class Other(MemoryFileSystem):
+    """A protocol that only fsspec has."""
+
+    protocol = "other"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("other://"))
+
+
+def resume_in_a_spawned_rank(bucket, options):
+    sys.modules["s3fs"] = None
+    tq.configure(filesystems={"lake": {"protocol": "s3", "root": bucket, **options}})
+    fit("lake://run", 1)
+    assert options["secret"].encode() not in pickle.dumps(CheckpointIO())
+    model, saver = Model(), ModelCheckpoint("lake://run", save_last=True)
+    loader = torch.utils.data.DataLoader(batches().dataset, batch_size=8)
+    trainer(2, saver, strategy="ddp_spawn").fit(model, loader, ckpt_path="last")
+    assert tq.fs.listdir("lake://run") == ["epoch=1-step=8.ckpt", "last.ckpt"]
+    stored = Model.load_from_checkpoint("lake://run/last.ckpt")
+    assert torch.equal(stored.net[0].weight, model.net[0].weight)
+
+
+def start_from_another_run(url):
+    fit(f"{url}/first", 1)
+    fit(f"{url}/second", 3, ckpt_path=f"{url}/first/last.ckpt")
 
 
 def keep_the_best(url):
@@ -204,6 +246,7 @@ def data_values():
         "nested": AttributeDict(span=Span(1, 2), day=datetime.date(2020, 1, 2)),
         "containers": [collections.deque([1], 3), collections.defaultdict(list, a=[1])],
         "others": [frozenset({1}), torch.bfloat16, torch.__version__, range(3)],
+        "numpy": [np.dtype(">i2"), np.datetime64("2020-01-02"), np.str_("a")],
     }
 
 
@@ -211,7 +254,8 @@ def save_hyperparameters(url):
     options = Options(a=1)
     options.note = "text"
     code = {"kind": nn.ReLU, "function": functools.partial(torch.add, 1), "options": options}
-    fit(f"{url}/data", 1, Model(**data_values(), array=np.arange(3)))
+    code["objects"] = np.array([1, None])
+    fit(f"{url}/data", 1, Model(**data_values(), array=np.arange(4).reshape(2, 2).T))
     fit(f"{url}/code", 1, Model(**data_values(), **code, module=nn.Linear(2, 2)))
 
 
@@ -225,16 +269,19 @@ def load_hyperparameters(url):
     assert fit(f"{url}/code", 2, Model(kind=nn.ReLU)).steps_run == STEPS_PER_EPOCH
     assert {"constructed", "restored"}.isdisjoint(os.listdir())
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
-    assert loaded.pop("array").tolist() == [0, 1, 2]
+    assert loaded.pop("array").tolist() == [[0, 2], [1, 3]]
     assert repr(loaded) == repr(data_values())
     assert loaded == data_values()
     trusted = Model.load_from_checkpoint(f"{url}/code/last.ckpt", weights_only=False)
     assert trusted.hparams.kind is nn.ReLU
+    with fsspec.open(f"{url}/data/last.ckpt") as file:
+        stock = torch.load(file, weights_only=False)
+    assert {name: stock["hyper_parameters"][name] for name in loaded} == loaded
 
 
 class Calls:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
+    def __init__(self, function, *arguments, state=None):
+        self.call = function, arguments, state
 
     def __reduce__(self):
         return self.call
@@ -243,6 +290,8 @@ class Calls:
 def refuse_code():
     plugin = CheckpointIO()
     calls = [Calls(exec, "open('ran', 'w')"), Calls(Path.touch, Path("ran")), Calls(Config, 1, 2)]
+    pointers = (3, "<", None, ("a",), {"a": (np.dtype("f8"), 0)}, 8, 1, 63)
+    calls += [Calls(np.dtype, "f8", False, True, state=pointers), Calls(np.dtype, "O")]
     for call in calls:
         torch.save({"callbacks": [call], "hyper_parameters": {"a": call}}, "a.ckpt")
         with pytest.raises((tq.FailedPreconditionError, TypeError)):
@@ -250,6 +299,11 @@ def refuse_code():
         with pytest.raises((pickle.UnpicklingError, TypeError)):
             Model.load_from_checkpoint("a.ckpt")
     assert {"ran", "constructed"}.isdisjoint(os.listdir())
+    torch.save(
+        {"callbacks": Calls(np.dtype, "f8", state=(3, "<", *[None] * 3, 8, 1, 63))}, "a.ckpt"
+    )
+    with pytest.raises(pickle.UnpicklingError, match="weights_only"):
+        plugin.load_checkpoint("a.ckpt")
     torch.save({"callbacks": calls[0]}, "a.ckpt")
     with pytest.raises(tq.FailedPreconditionError, match=r"builtins\.exec.*weights_only=False"):
         plugin.load_checkpoint("a.ckpt")
@@ -258,7 +312,7 @@ def refuse_code():
 
 
 def load_old_files():
-    model = Model(arguments=argparse.Namespace(a=1), nested=AttributeDict(a=1))
+    model = Model(arguments=argparse.Namespace(a=1), nested=AttributeDict(a=1), array=np.ones(2))
     trainer(1, ModelCheckpoint("old", save_last=True), plugins=[]).fit(model, batches())
     assert fit("old", 2).steps_run == STEPS_PER_EPOCH
     torch.save({"a": torch.ones(2)}, "legacy.ckpt", _use_new_zipfile_serialization=False)
@@ -281,6 +335,15 @@ def load_damaged(url):
                 Model.load_from_checkpoint(path, weights_only=False)
         with pytest.raises(tq.DataLossError, match=r"last\.ckpt"):
             fit(url, 2)
+
+
+def load_small_tensors():
+    """torch's reads of headers and of the directory have the lengths of some of these."""
+    plugin = CheckpointIO()
+    for size in (*range(64), 4096):
+        plugin.save_checkpoint({"a": torch.ones(size, dtype=torch.uint8), "b": torch.ones(3)}, "a")
+        for device in ("cpu", "meta"):
+            assert len(plugin.load_checkpoint("a", device)["a"]) == size
 
 
 def error_of(job, **arguments):
@@ -322,14 +385,18 @@ def pickle_the_plugin():
 def use_fsspec_beside(url, plugin):
     assert type(ModelCheckpoint(url)._fs) is s3fs.S3FileSystem
     pickle.loads(bytes.fromhex(plugin))  # This is how a spawned rank gets it.
-    assert type(pickle.loads(pickle.dumps(ModelCheckpoint(url)))._fs) is not s3fs.S3FileSystem
+    assert type(lightning.fabric.utilities.cloud_io.get_filesystem(url)) is not s3fs.S3FileSystem
     if (child := os.fork()) == 0:
         os._exit("gcsfs" in sys.modules)
     assert os.waitpid(child, 0)[1] == 0
     assert type(fsspec.filesystem("s3")) is s3fs.S3FileSystem
     assert type(fsspec.filesystem("file")) is fsspec.implementations.local.LocalFileSystem
 
-    class Derived(fsspec.get_filesystem_class("s3")):
+    entry = fsspec.get_filesystem_class("s3")
+    assert pickle.loads(pickle.dumps(entry)) is entry
+    assert issubclass(s3fs.S3FileSystem, entry)
+
+    class Derived(entry):
         pass
 
     assert isinstance(Derived(), s3fs.S3FileSystem)

@@ -7,6 +7,13 @@ import tensorquay as tq
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """The environment has a wrong secret, so only its `options` give access."""
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    return s3
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_run_resumes_bit_identical_on_an_empty_disk(lightning, s3, ranks):
     unbroken = lightning("train", ranks=ranks, url=f"{s3.url}/unbroken")
@@ -23,7 +30,21 @@ def test_last_the_root_folder_and_the_csv_logger_work_on_every_kind_of_scheme(li
 
 
 def test_last_is_found_where_the_url_names_a_host(lightning, sftp):
-    lightning("resume", url=f"{sftp.url}/run", options=sftp.options)
+    lightning("resume_with_older_callbacks", url=f"{sftp.url}/run", options=sftp.options)
+
+
+def test_last_is_found_by_a_callback_that_is_older_than_the_plugin(lightning, bucket):
+    lightning("resume_with_older_callbacks", url=f"{bucket.url}/run", options=bucket.options)
+
+
+def test_a_spawned_rank_gets_the_configured_schemes(lightning, bucket):
+    lightning("resume_in_a_spawned_rank", bucket=bucket.bucket, options=bucket.options)
+
+
+def test_starting_from_another_run_deletes_none_of_its_files(lightning, s3):
+    lightning("start_from_another_run", url=s3.url)
+    assert tq.fs.listdir(f"{s3.url}/first") == ["epoch=0-step=4.ckpt", "last.ckpt"]
+    assert tq.fs.listdir(f"{s3.url}/second") == ["epoch=2-step=12.ckpt", "last.ckpt"]
 
 
 def test_top_k_best_and_version_counters_work_on_a_bucket(lightning, s3):
@@ -49,6 +70,10 @@ def test_files_written_without_the_plugin_load(lightning):
 
 def test_a_damaged_file_is_refused(lightning, s3):
     lightning("load_damaged", url=f"{s3.url}/run")
+
+
+def test_a_sound_file_loads_whatever_the_sizes_of_its_tensors(lightning):
+    lightning("load_small_tensors")
 
 
 def test_an_outage_is_not_taken_for_a_new_run(lightning, s3_relay):
