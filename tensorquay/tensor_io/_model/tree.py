@@ -67,9 +67,9 @@ class Placeholder:
 
 def key_text(key: Any) -> str:
     """How a stored key reads in a name."""
+    if type(key) is str:
+        return key
     kind = type(key)
-    if kind is str:
-        return str(key)
     if kind is int:  # Python refuses to write an integer of thousands of digits in decimal.
         return hex(key) if key.bit_length() > _MOST_DECIMAL_BITS else str(key)
     if kind is Value:
@@ -84,7 +84,10 @@ def key_text(key: Any) -> str:
 
 
 def leaf_name(path: Path) -> str:
-    return "/".join(map(key_text, path)) if path else _LONE_TENSOR
+    try:
+        return "/".join(path) if path else _LONE_TENSOR
+    except TypeError:
+        return "/".join(map(key_text, path))
 
 
 def map_tree(

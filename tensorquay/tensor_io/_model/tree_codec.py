@@ -110,10 +110,10 @@ class Encoder:
         kind, encode = type(node), self.encode
         TREE_DEPTH.check(depth)
         if kind in (list, tuple):
-            if _are_json(node):
+            if _are_json(node, set(map(type, node))):
                 return [_TAGS[kind], list(node)]
             return [_TAGS[kind], [encode(item, (*path, at), depth) for at, item in enumerate(node)]]
-        if {str, int}.issuperset(map(type, node)) and _are_json(node):
+        if (kinds := set(map(type, node))) <= {str, int} and _are_json(node, kinds):
             keys: Collection[Any] = node
         else:
             keys = [encode(key, (*path, key), depth) for key in node]
@@ -121,7 +121,9 @@ class Encoder:
                 self.version = 2
                 check_hashes(node)
         values: Collection[Any] = node.values()
-        if not _are_json(values):
+        if (kinds := set(map(type, values))) == {TensorRef}:
+            values = [("tensor", ref.name, ref.kind) for ref in values]
+        elif not _are_json(values, kinds):
             values = [encode(item, (*path, key), depth) for key, item in node.items()]
         items = list(zip(keys, values, strict=True))
         if kind is OrderedDict and hasattr(node, MODULE_VERSIONS):
@@ -130,9 +132,8 @@ class Encoder:
         return [_TAGS[kind], items]
 
 
-def _are_json(items: Collection[Any]) -> bool:
+def _are_json(items: Collection[Any], kinds: set[type]) -> bool:
     """A quick test for items that need no encoding. It may say no to some that need none."""
-    kinds = set(map(type, items))
     if kinds <= _NUMBERS:  # NaN fails the comparison too.
         return all(map(operator.le, map(abs, items), repeat(_LARGEST_JSON_INTEGER)))
     return kinds == {str} and not _has_surrogate_pair("".join(items))
