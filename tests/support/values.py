@@ -37,6 +37,26 @@ class Options(dict):
     pass
 
 
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Activation(enum.Enum):
+    ABS = (abs,)
+    ROUND = (round,)
+
+
+class Titled(list):
+    def __init__(self, items, title):
+        super().__init__(items)
+        self.title = title
+
+
+class Span(tuple):
+    pass
+
+
 def standard_values():
     india = dt.timezone(dt.timedelta(hours=5, minutes=30), "IST")
     return {
@@ -70,6 +90,20 @@ def user_values():
         "moments": Moments(3, {"w": np.arange(2, dtype="float32")}),
         "options": Options(depth=2),
         "by color": {Color.RED: np.ones(1, "int32")},
+    }
+
+
+def rare_values():
+    """The golden file has `amount` as a registered class of that name."""
+    return {
+        "made": defaultdict(lambda: 7, a=1),
+        "titled": Titled([2.5], "loss"),
+        "span": Span((1, np.ones(1))),
+        "flags": Access.READ | Access.WRITE,
+        "no flag": Access(0),
+        "activation": Activation.ROUND,
+        "amount": Decimal("1.50"),
+        "keys": {np.str_("cat"): np.ones(1), frozenset("ab"): np.ones(2), Moments(1, 2): 3},
     }
 
 

@@ -1,7 +1,9 @@
 """A live container or instance, taken apart."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Parts(NamedTuple):
@@ -23,4 +25,29 @@ class Parts(NamedTuple):
 
 
 def class_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    """A spawned process knows its script as `__mp_main__`, and its parent as `__main__`."""
+    module = "__main__" if kind.__module__ == "__mp_main__" else kind.__module__
+    return f"{module}.{kind.__qualname__}"
+
+
+def find_class(name: str, known: Mapping[str, T]) -> T | None:
+    """Finds a class by its stored name, or else the only one that may be it under another path.
+
+    A script's class has another module once the script is imported, and a library may move a class
+    among its private modules in any release.
+    """
+    if name in known:
+        return known[name]
+    found = [item for other, item in known.items() if _may_have_moved(name, other)]
+    return found[0] if len(found) == 1 else None
+
+
+def _may_have_moved(*names: str) -> bool:
+    old, new = (name.split(".") for name in names)
+    if old[-1] != new[-1] or min(len(old), len(new)) < 2:
+        return False
+    if (old[0] == "__main__") != (new[0] == "__main__"):
+        script, imported = (old, new) if old[0] == "__main__" else (new, old)
+        return imported[1 - len(script) :] == script[1:]
+    is_private = [any(part.startswith("_") for part in path[1:-1]) for path in (old, new)]
+    return old[0] == new[0] and all(is_private)

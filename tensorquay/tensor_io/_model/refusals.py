@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._model.tree import Path, key_text, leaf_name
 
 _LONGEST_LIST = 1100  # An error's message is cut at 1,400 characters.
+_VALUES = "_refused_values"
 _UNKNOWN_TYPE = "is not a type that can be stored"
 _REMEDY = (
     "Convert such a value to dicts, lists, arrays, numbers or strings, or describe its class with "
@@ -19,6 +22,8 @@ class Refusals:
     def __init__(self) -> None:
         self._found: dict[tuple[Path, str], None] = {}
         self.cause: Exception | None = None
+        self.payload: dict[str, Any] = {}
+        """What the error's payload has besides the paths."""
 
     def __len__(self) -> int:
         return len(self._found)
@@ -36,9 +41,9 @@ class Refusals:
 
     def add_error(self, error: InvalidArgumentError) -> None:
         """Raises any other error again, such as that of a limit."""
-        if "values" not in error.payload:
+        if _VALUES not in vars(error):
             raise error
-        for value in error.payload["values"]:
+        for value in vars(error)[_VALUES]:
             self.add(tuple(value["path"]), value["reason"])
 
     def reasons(self) -> list[str]:
@@ -54,8 +59,11 @@ class Refusals:
         message = f"{_place(path)}: {reason}" if len(values) == 1 else self._listing()
         if any(reason.endswith(_UNKNOWN_TYPE) for reason in self.reasons()):
             message += f". {_REMEDY}"
-        payload = {"path": values[0]["path"], "values": values}
+        payload = {"path": values[0]["path"], **self.payload}
+        if len(values) > 1:
+            payload["values"] = values
         error = InvalidArgumentError(f"cannot save {message}", payload=payload)
+        vars(error)[_VALUES] = values
         error.__cause__ = self.cause
         return error
 
@@ -92,4 +100,5 @@ def _place(path: Path) -> str:
 
 def _plain(path: Path) -> list[Any]:
     """Ranks send each other an error's payload as JSON."""
-    return [key if type(key) in (str, int) else key_text(key) for key in path]
+    keys = (int(key) if isinstance(key, np.integer) else key for key in path)
+    return [key if type(key) in (str, int) else key_text(key) for key in keys]

@@ -148,15 +148,17 @@ def _scalar_type_text(kind: type) -> str:
 
 
 def _scalar_data(value: np.generic) -> tuple[str, bytes]:
+    if type(value) in (np.longdouble, np.clongdouble):
+        raise TypeError("a long double's bytes mean other numbers on other machines; cast it")
     array = np.asarray(value)
     return dtype_text(array.dtype), array.tobytes()
 
 
 def _scalar(data: Any) -> Any:
     text, stored = typed(data, tuple)
-    if (dtype := dtype_named(text)).kind == "U":  # NumPy does not check the code points.
-        return np.str_(stored.decode("utf-32-le", "surrogatepass").rstrip("\0"))
-    return np.frombuffer(stored, dtype).reshape(())[()]
+    if (dtype := dtype_named(text)).kind == "U":  # NumPy would not check the code points.
+        raise ValueError("text is stored as numpy.str")
+    return np.frombuffer(stored, dtype).reshape(())[()] if dtype.itemsize else dtype.type(b"")
 
 
 def _complex(data: Any) -> complex:
@@ -224,6 +226,7 @@ def value_types() -> Mapping[str, ValueType]:
         ),
         "numpy.dtype": ValueType((), dtype_text, dtype_named),
         "numpy.type": ValueType((), _scalar_type_text, lambda text: dtype_named(text).type),
+        "numpy.str": ValueType((), str.__str__, lambda text: np.str_(typed(text, str))),
         "numpy.scalar": ValueType((), _scalar_data, _scalar),
     }
 
@@ -239,7 +242,7 @@ def value_type_of(value: Any) -> tuple[str, ValueType] | None:
     if isinstance(value, np.dtype):
         name = "numpy.dtype"
     elif isinstance(value, np.generic):
-        name = "numpy.scalar"
+        name = "numpy.str" if isinstance(value, np.str_) else "numpy.scalar"
     elif name == "type" and issubclass(value, np.generic):
         name = "numpy.type"
     return None if name is None else (name, value_types()[name])

@@ -9,7 +9,7 @@ from tensorquay.plugin_api._errors import DataLossError, InvalidArgumentError
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._frameworks import values as framework_values
 from tensorquay.tensor_io._model.index import TensorRef
-from tensorquay.tensor_io._model.parts import Parts
+from tensorquay.tensor_io._model.parts import Parts, class_name, find_class
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
     CONTAINERS,
@@ -26,6 +26,7 @@ from tensorquay.tensor_io._model.tree_codec import check_hashes
 from tensorquay.tensor_io._model.value_types import UnavailableHereError, value_types
 from tensorquay.tensor_io._state import registered, standard
 from tensorquay.tensor_io._state.leaves import PerRank
+from tensorquay.tensor_io._state.registered import Registration
 from tensorquay.tensor_io._state.templates import Template, classes_in
 
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError)
@@ -49,7 +50,9 @@ class Builder:
     ) -> None:
         self._tensors, self._framework, self._like = tensors, framework, like
         self._url = None if url is None else str(url)
+        self._found: dict[str, Parts | Registration | None] = {}
         self._unsupplied: dict[str, None] = {}
+        self._without_factory: dict[str, None] = {}
         self._unavailable: dict[str, None] = {}
 
     def build(self, node: Any, path: Path = (), *, is_key: bool = False) -> Any:
@@ -94,6 +97,11 @@ class Builder:
             notes.append(
                 f"instances of {listed(self._unsupplied, 10)} come as plain data, since no class "
                 "is imported for a file; pass like=, or call tensorquay.register_type"
+            )
+        if self._without_factory:
+            notes.append(
+                f"a defaultdict whose factory was a function comes as a dict, at "
+                f"{listed(self._without_factory, 10)}; pass like= with the defaultdict in it"
             )
         if self._unavailable:
             notes.append(
@@ -147,16 +155,19 @@ class Builder:
         if name in standard.MAKERS:
             details = self.build(node.details, path)
             return self._make(name, path, partial(standard.MAKERS[name], contents, details))
-        if known := registered.BY_NAME.get(name):
-            return self._call(name, path, known.from_state, contents)
-        if (parts := self._supplied.get(name)) and _fits(parts, node):
-            return self._call(name, path, parts.make, contents, self.build(node.details, path))
+        if name not in self._found:
+            self._found[name] = find_class(name, self._supplied)
+        if type(found := self._found[name]) is Registration:
+            return self._call(name, path, found.from_state, contents)
+        if type(found) is Parts and _fits(found, node):
+            return self._call(name, path, found.make, contents, self.build(node.details, path))
         self._unsupplied[name] = None
         return _hashable(contents) if is_key else contents
 
     @cached_property
-    def _supplied(self) -> dict[str, Parts]:
-        return classes_in(self._like)
+    def _supplied(self) -> dict[str, Parts | Registration]:
+        by_class = {class_name(cls): known for cls, known in registered.BY_CLASS.items()}
+        return {**classes_in(self._like), **by_class, **registered.BY_NAME}
 
     def _of_framework(self, name: str, path: Path, data: Any, details: Any) -> Any:
         framework = name.partition(".")[0]
@@ -174,7 +185,10 @@ class Builder:
         try:
             return make()
         except UnavailableHereError as error:
-            (self._unsupplied if name in standard.MAKERS else self._unavailable)[name] = None
+            if name in standard.MAKERS:
+                self._without_factory[leaf_name(path) if path else "(the state)"] = None
+            else:
+                self._unavailable[name] = None
             return error.plain
         except _MALFORMED as cause:
             raise self._malformed(name, path, cause) from cause

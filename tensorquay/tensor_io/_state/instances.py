@@ -43,7 +43,10 @@ def take_apart(node: Any) -> Parts | None:
     for framework in framework_values.in_use():
         if parts := framework.take_apart(node):
             return parts
-    return _subclass_parts(node) or (_dataclass_parts(node) if _is_dataclass(node) else None)
+    if parts := _subclass_parts(node):
+        return parts
+    # A dataclass that extends a set or a tensor is more than its fields.
+    return _dataclass_parts(node) if _is_dataclass(node) and _base_of(kind) is object else None
 
 
 def _is_dataclass(node: Any) -> bool:
@@ -73,12 +76,12 @@ def _enum_parts(member: enum.Enum) -> Parts:
 
 
 def _named_tuple_parts(node: Any) -> Parts:
-    kind = type(node)
-
-    def make(fields: Any, details: Any) -> Any:
-        return _blank(kind, [fields[name] for name in kind._fields])
-
-    return Parts(class_name(kind), dict(zip(kind._fields, node, strict=True)), make, is_fixed=True)
+    names = type(node)._fields
+    parts = _instance_parts(node, dict(zip(names, node, strict=True)), (), lambda made, new: None)
+    return parts._replace(
+        make=lambda fields, details: parts.make([fields[name] for name in names], details),
+        is_fixed=True,
+    )
 
 
 def _dataclass_parts(node: Any) -> Parts:
@@ -114,51 +117,58 @@ def _subclass_parts(node: Any) -> Parts | None:
         items, own = dict(base.items(node)), getattr(node, "__dict__", {})
         mirrors = [key for key in own if key in items and own[key] is items[key]]
 
-        def fill(made: Any, new: Any) -> None:
+        def fill(made: Any, new: Any, default_factory: Any = None) -> None:
             for key, item in new.items():
                 base.__setitem__(made, key, item)
             if own is node:
                 object.__setattr__(made, "__dict__", made)
-            elif mirrors or _is_dataclass(
-                node
-            ):  # As in a ModelOutput, each item is an attribute too.
+            elif mirrors or _is_dataclass(node):  # As in a ModelOutput, items are attributes too.
                 vars(made).update({key: new[key] for key in new if type(key) is str})
             if isinstance(node, defaultdict):
-                made.default_factory = node.default_factory
+                made.default_factory = default_factory
 
-        return _instance_parts(node, items, mirrors, fill)
+        built_in = ["default_factory"] if isinstance(node, defaultdict) else []
+        return _instance_parts(node, items, mirrors, fill, built_in)
     if isinstance(node, list):
         return _instance_parts(node, list(node), (), list.extend)
     if isinstance(node, deque):
-        maxlen = node.maxlen
-        return _instance_parts(
-            node, list(node), (), lambda it, new: deque.__init__(it, new, maxlen)
-        )
+        return _instance_parts(node, list(node), (), standard.fill_deque, ["maxlen"])
     if isinstance(node, tuple):
         return _instance_parts(node, tuple(node), (), lambda made, new: None)
     return None
 
 
 def _instance_parts(
-    node: Any, contents: Any, taken: Collection[str], fill: Callable[[Any, Any], object]
+    node: Any,
+    contents: Any,
+    taken: Collection[str],
+    fill: Callable[..., object],
+    built_in: Collection[str] = (),
 ) -> Parts:
-    """`taken` are the attributes that `contents` has, and `fill` puts contents in a new one."""
+    """`taken` are the attributes that `contents` has, and `fill` puts contents in a new one.
+
+    `built_in` are the attributes of a built-in base class, which `fill` gets after the contents.
+    """
     kind, state = type(node), object.__getstate__(node)
     in_dict, in_slots = state if type(state) is tuple else (state, {})
     attributes = {
         name: value
         for name, value in {**(in_dict or {}), **in_slots}.items()
-        if name not in taken and not isinstance(getattr(kind, name, None), cached_property)
-    }
+        if name not in taken
+        and name != "__orig_class__"  # It is only the annotation, as in Box[int](1).
+        and not isinstance(getattr(kind, name, None), cached_property)
+    } | {name: getattr(node, name) for name in built_in}
 
     def make(new: Any, stored: Any) -> Any:
         made = _blank(kind, new)
-        for name, value in {**attributes, **(stored if type(stored) is dict else {})}.items():
+        values = attributes | (stored if type(stored) is dict else {})
+        settings = [values.pop(name) for name in built_in]
+        for name, value in values.items():
             if name in in_slots:
                 object.__setattr__(made, name, value)
             elif hasattr(made, "__dict__"):
                 vars(made)[name] = value
-        fill(made, new)
+        fill(made, new, *settings)
         return made
 
     return Parts(class_name(kind), contents, make, attributes=attributes)
@@ -166,5 +176,9 @@ def _instance_parts(
 
 def _blank(kind: Any, contents: Any) -> Any:
     """Calls the `__new__` of the nearest built-in class, since the user's may need arguments."""
-    base = next(base for base in kind.__mro__ if type(vars(base).get("__new__")) is type(len))
+    base = _base_of(kind)
     return base.__new__(kind, contents) if issubclass(kind, tuple) else base.__new__(kind)
+
+
+def _base_of(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if type(vars(base).get("__new__")) is type(len))

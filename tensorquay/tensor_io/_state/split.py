@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.folder.writer import OutgoingPiece
+from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._formats.record import Format
 from tensorquay.tensor_io._formats.safetensors.writer import check_storable, dtype_name
 from tensorquay.tensor_io._frameworks import Described, framework_of, spans_hosts
@@ -22,7 +24,8 @@ from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, RankValues, l
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
 from tensorquay.tensor_io._state.carried import Carried
 from tensorquay.tensor_io._state.clashes import check_leaf_names, claim_name
-from tensorquay.tensor_io._state.leaves import PerRank, division_of, is_divided, is_tensor
+from tensorquay.tensor_io._state.leaves import PerRank, division_of, is_divided
+from tensorquay.tensor_io._state.registered import BY_CLASS
 from tensorquay.tensor_io._state.storing import TreeMaker
 
 
@@ -79,6 +82,12 @@ class SplitState(TreeMaker):
         if self.refusals:  # Add the texts that are refused only when they are encoded.
             tree_codec.Encoder(self.refusals).encode(self.tree, path)
             raise self.refusals.error()
+        if self.left_out:
+            warnings.warn(
+                f"the attributes {listed(self.left_out, 10)} cannot be stored, so a load will "
+                "take them from like=; to keep them, call tensorquay.register_type",
+                stacklevel=2,
+            )
         if saves_alone and not self.aliases and not self.has_pieces:
             self.tree = _flat_if_possible(self.tree)
 
@@ -103,8 +112,8 @@ class SplitState(TreeMaker):
         """The quick way for a plain dict of untied tensors of one kind. None for any other."""
         if type(state) is not dict or set(map(type, state)) != {str} or not is_utf8("".join(state)):
             return None
-        framework = framework_of(next(iter(state.values())))
-        if framework is None or len(set(map(type, state.values()))) != 1:
+        framework = framework_of(first := next(iter(state.values())))
+        if framework is None or type(first) in BY_CLASS or len(set(map(type, state.values()))) != 1:
             return None
         TENSOR_COUNT.check(len(state))
         tensors, kinds, hashes = {}, set(), set()
@@ -142,8 +151,6 @@ class SplitState(TreeMaker):
                 self.refusals.add(path, f"{problem}; cast it, or save in another format")
 
     def _on_other(self, path: Path, leaf: Any) -> Any:
-        if is_tensor(leaf) or is_divided(leaf):
-            return self._on_tensor(path, leaf_name(path), leaf)
         if type(leaf) is PerRank:
             return self._on_per_rank(path, leaf_name(path), leaf, (*path, self._rank))
         if type(leaf) is Checkpoint:
@@ -156,7 +163,7 @@ class SplitState(TreeMaker):
         def split(path: Path, leaf: Any) -> Any:
             if type(leaf) is not TensorRef:
                 return leaf
-            ref = self._on_tensor(path, leaf_name(path), checkpoint[leaf.name])
+            ref = self._on_tensor(path, checkpoint[leaf.name])
             return ref and replace(ref, kind=leaf.kind)
 
         carried = Carried(checkpoint)
@@ -164,9 +171,10 @@ class SplitState(TreeMaker):
         carried.warn()
         return tree
 
-    def _on_tensor(self, path: Path, name: str, leaf: Any) -> TensorRef | None:
-        claim_name(self._paths, path, name, self.refusals)
-        describe = self._describe_divided if is_divided(leaf) else describe_tensor
+    def _on_tensor(self, path: Path, leaf: Any) -> TensorRef | None:
+        claim_name(self._paths, path, name := leaf_name(path), self.refusals)
+        is_whole = type(leaf) is np.ndarray or not is_divided(leaf)
+        describe = describe_tensor if is_whole else self._describe_divided
         try:
             tensor, kind, memory = describe(path, name, leaf)
         except InvalidArgumentError as error:

@@ -32,10 +32,11 @@ def _mapping(contents: Any) -> Any:
     return contents
 
 
-def _deque(contents: Any, maxlen: Any) -> deque[Any]:
+def fill_deque(made: deque[Any], contents: Any, maxlen: Any) -> deque[Any]:
     if type(contents) is not list or (maxlen is not None and len(contents) > maxlen):
         raise ValueError("it holds no list, or more items than its maxlen")
-    return deque(contents, maxlen)
+    deque.__init__(made, contents, maxlen)
+    return made
 
 
 def _defaultdict(contents: Any, factory: Any) -> defaultdict[Any, Any]:
@@ -48,7 +49,7 @@ MAKERS: dict[str, Callable[[Any, Any], Any]] = {
     _NAMESPACE: _argparse_namespace,
     "types.SimpleNamespace": partial(_namespace, SimpleNamespace),
     "types.MappingProxyType": lambda contents, details: MappingProxyType(_mapping(contents)),
-    "collections.deque": _deque,
+    "collections.deque": lambda contents, maxlen: fill_deque(deque(), contents, maxlen),
     "collections.defaultdict": _defaultdict,
 }
 STANDARD_NAMES = frozenset(MAKERS)
@@ -70,7 +71,7 @@ def take_apart(node: Any) -> Parts | None:
         def make(items: Any, maxlen: Any) -> deque[Any]:
             if maxlen is None and node.maxlen is not None and len(items) <= node.maxlen:
                 maxlen = node.maxlen
-            return _deque(items, maxlen)
+            return fill_deque(deque(), items, maxlen)
 
         return Parts("collections.deque", list(node), make, node.maxlen)
     if kind is defaultdict:

@@ -21,8 +21,13 @@ from tensorquay.tensor_io._model.tree import (
 )
 from tensorquay.tensor_io._state.instances import as_value, take_apart
 from tensorquay.tensor_io._state.leaves import PerRank, Shard, is_tensor
+from tensorquay.tensor_io._state.registered import BY_CLASS
 
 _ENDLESS = "so the tree depth has no end"
+_TENSOR_ATTRIBUTE = (
+    "this attribute has a tensor or a state_dict(), but is no field or item of its instance; "
+    "make it one, or describe the class with tensorquay.register_type"
+)
 
 
 class TreeMaker:
@@ -31,6 +36,8 @@ class TreeMaker:
     def __init__(self, outer: "TreeMaker | None" = None) -> None:
         self.refusals = Refusals()
         self.met_tensor = False
+        self.left_out: dict[str, None] = {}
+        """The attributes that are neither stored nor refused, each as CLASS.NAME."""
         self._ancestors: dict[int, Path] = {} if outer is None else outer._ancestors
         self._is_inner = outer is not None
         # A cycle through an attribute that is left out must not taint the tree around it.
@@ -50,8 +57,8 @@ class TreeMaker:
         if kind in CONTAINERS:
             return self._enter(node, path, None)
         if kind in self._tensor_types:
-            return self._on_other(path, node)
-        if kind in self._stored_types or tree_codec.is_plain_value(node):
+            return self._on_tensor(path, node)
+        if kind in self._stored_types or (tree_codec.is_plain_value(node) and kind not in BY_CLASS):
             self._stored_types.add(kind)
             return node
         try:
@@ -64,21 +71,26 @@ class TreeMaker:
             return None
         if value is not None:
             return self._value(value, path)
-        if parts is None:
-            if is_tensor(node):
-                self._tensor_types.add(kind)
-            return self._on_other(path, node)
-        self._alive.append(parts)
-        return self._enter(node, path, parts)
+        if parts is not None:
+            self._alive.append(parts)
+            return self._enter(node, path, parts)
+        if is_tensor(node) or kind is Shard:
+            self._tensor_types.add(kind)
+            return self._on_tensor(path, node)
+        return self._on_other(path, node)
+
+    def _on_tensor(self, path: Path, leaf: Any) -> Any:
+        self.met_tensor = True
+        self.refusals.add(path, "a tensor cannot be part of a key, a set or an enum's value")
 
     def _on_other(self, path: Path, leaf: Any) -> Any:
-        if is_tensor(leaf) or type(leaf) in (PerRank, Shard):
-            self.met_tensor = True
-            self.refusals.add(path, "a tensor cannot be part of a key, a set or an enum's value")
+        if type(leaf) is PerRank:
+            self._on_tensor(path, leaf)
         elif isinstance(leaf, type) or inspect.isroutine(leaf):
             what = "class" if isinstance(leaf, type) else "function"
             self.refusals.add(path, f"a {what} is code, which is never stored; store its name")
         elif hasattr(type(leaf), "state_dict"):
+            self.met_tensor = True
             problem = f"{class_name(type(leaf))} cannot be stored as it is; save its state_dict()"
             self.refusals.add(path, problem)
         else:
@@ -88,6 +100,7 @@ class TreeMaker:
         if (start := self._ancestors.get(id(node))) is not None:
             place = repr(leaf_name(start)) if start else "the state"
             self.refusals.add(path, f"it is a cycle: {place} contains itself, {_ENDLESS}")
+            self.refusals.payload |= {"limit": TREE_DEPTH.what, "most": TREE_DEPTH.most}
             self._on_cycles |= self._ancestors
         if id(node) in self._on_cycles:  # Walking every way round would take exponential time.
             if not self.refusals:
@@ -112,12 +125,15 @@ class TreeMaker:
                 ]
             )
         keys = node if BUILTIN_VALUES.issuperset(map(type, node)) else self._keys(node, path)
-        copy = kind(
-            {
-                key: item if type(item) in BUILTIN_VALUES else walk(item, (*path, key))
-                for key, item in zip(keys, node.values(), strict=True)
-            }
-        )
+        items = {
+            key: item if type(item) in BUILTIN_VALUES else walk(item, (*path, key))
+            for key, item in (
+                node.items() if keys is node else zip(keys, node.values(), strict=True)
+            )
+        }
+        if kind is dict:
+            return items
+        copy = kind(items)
         if hasattr(node, MODULE_VERSIONS):
             versions = self._unnamed(getattr(node, MODULE_VERSIONS), (*path, MODULE_VERSIONS))
             setattr(copy, MODULE_VERSIONS, versions)
@@ -129,7 +145,8 @@ class TreeMaker:
         for key in node:
             stored, inner = self._try(key, path)
             if inner.refusals:
-                stored, is_stored = f"<{type(key).__name__} {len(keys)}>", False
+                is_stored, stand_in = False, f"<{type(key).__name__} {len(keys)}>"
+                stored = str.__str__(key) if isinstance(key, str) else stand_in
                 self.refusals.add((*path, stored), f"as a key, {inner.refusals.reasons()[0]}")
             keys.append(stored)
         if is_stored:
@@ -154,15 +171,20 @@ class TreeMaker:
         for name, attribute in parts.attributes.items():
             stored, inner = self._try(attribute, path)
             if inner.met_tensor:
-                problem = "this attribute has a tensor, but is no field or item of its instance"
-                self.refusals.add((*path, name), problem)
-            elif not inner.refusals:  # Any other is like a static field: a template brings it.
+                self.met_tensor = True
+                self.refusals.add((*path, name), _TENSOR_ATTRIBUTE)
+            elif inner.refusals:  # It is like a static field, which a template brings.
+                self.left_out[f"{type(node).__name__}.{name}"] = None
+            else:
                 details = {**(details or {}), name: stored}
         contents = self.walk(parts.contents, path)
         return Instance(parts.type_name, contents, details, isinstance(node, Mapping | list))
 
     def _try(self, node: Any, path: Path) -> tuple[Any, "TreeMaker"]:
-        return (inner := TreeMaker(self)).walk(node, path), inner
+        stored = (inner := TreeMaker(self)).walk(node, path)
+        if not inner.refusals:
+            self.left_out |= inner.left_out
+        return stored, inner
 
     def _unnamed(self, node: Any, path: Path) -> Any:
         """For a part that cannot hold tensors."""

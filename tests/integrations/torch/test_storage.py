@@ -126,7 +126,7 @@ def test_a_value_that_cannot_be_stored_is_refused_by_its_path(tmp_path, value):
     dcp.save({"w": torch.ones(2)}, storage_writer=StorageWriter(tmp_path))
     before, state = files_in(tmp_path), {"w": torch.ones(2), "a": {"b": value}}
     (error,) = errors_of(dcp.save, state, storage_writer=StorageWriter(tmp_path))
-    assert (type(error), error.payload["path"]) == (tq.InvalidArgumentError, ["a", "b"])
+    assert (type(error), error.payload) == (tq.InvalidArgumentError, {"path": ["a", "b"]})
     assert files_in(tmp_path) == before
 
 

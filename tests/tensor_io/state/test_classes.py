@@ -2,17 +2,26 @@
 
 import enum
 from collections import OrderedDict, UserDict, defaultdict, deque
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, make_dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pytest
 
 import tensorquay as tq
-from tests.support.values import Color, Config, Moments, assert_identical, user_values
+from tests.support.values import (
+    Access,
+    Activation,
+    Color,
+    Config,
+    Moments,
+    assert_identical,
+    user_values,
+)
 
 URL = "memory://c"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +55,6 @@ class Mode(enum.StrEnum):
     MAX = "max"
 
 
-class Access(enum.Flag):
-    READ = 1
-    WRITE = 2
-
-
-class Activation(enum.Enum):
-    ABS = (abs,)
-    ROUND = (round,)
-
-
 class AttrDict(dict):
     def __init__(self, **items):
         super().__init__(items)
@@ -83,6 +82,19 @@ class Window(deque):
 class Pair(tuple):
     def __new__(cls, first, second):
         return super().__new__(cls, (first, second))
+
+
+class Noted(Moments):
+    pass
+
+
+@dataclass
+class Box(Generic[T]):
+    item: T
+
+
+class Text(str):
+    pass
 
 
 class Scaler:
@@ -124,6 +136,9 @@ def test_without_their_classes_instances_are_plain_data_with_one_warning():
         (Tally(int, a=1), Tally(int, a=0)),
         (UserDict(a=np.ones(1)), UserDict(a=np.zeros(1))),
         (Window([1, 2], 3), Window([0, 0], 3)),
+        (Window([1, 2, 3], 5), Window([], 2)),
+        (Tally(list, a=[1]), Tally(int, a=[0])),
+        (Box[int](1), Box[int](0)),
         (Pair(1, np.ones(1)), Pair(0, np.zeros(1))),
         ({Color.RED: np.ones(1)}, {Color.RED: np.zeros(1)}),
         ({Moments(1, 2): 3}, {Moments(1, 2): 0}),
@@ -143,7 +158,8 @@ def test_a_frozen_dataclass_with_slots_gets_every_field():
 def test_post_init_does_not_run_again_and_nothing_derived_is_stale():
     like = Derived(1, heads=1)
     assert like.area == 4
-    loaded = through(Derived(8, heads=4), like)
+    with pytest.warns(UserWarning, match=r"'Derived\.log' cannot be stored.*like="):
+        loaded = through(Derived(8, heads=4), like)
     assert (loaded.width, loaded.head_width, loaded.area, loaded.log) == (16, 4, 256, print)
     assert (like.width, like.head_width) == (2, 2)
 
@@ -154,18 +170,78 @@ def test_subclasses_keep_their_attributes():
     assert (type(loaded), loaded.rate, loaded) == (AttrDict, 0.5, {"rate": 0.5, "depth": 2})
     loaded = through(History("loss", [2.5]), History("", [0.0]))
     assert (type(loaded), loaded.title, loaded) == (History, "loss", [2.5])
+    (state := Noted(1, 2)).note = "best"
+    assert through(state, Noted(0, 0)).note == "best"
 
 
-def test_a_tensor_in_an_attribute_is_not_dropped():
+@pytest.mark.parametrize(
+    "title",
+    [[np.ones(1)], History(np.ones(1), []), type("Model", (), {"state_dict": dict})()],
+    ids=["tensor", "attribute of an attribute", "module"],
+)
+def test_weights_in_an_attribute_are_not_dropped(title):
     with pytest.raises(tq.InvalidArgumentError, match=r"'x/title'.*no field or item"):
-        tq.save(URL, {"x": History([np.ones(1)], [])})
+        tq.save(URL, {"x": History(title, [])})
+
+
+def test_a_dataclass_that_is_more_than_its_fields_is_refused():
+    (tags := make_dataclass("Tags", ["name"], bases=(set,))("a")).add(1)
+    with pytest.raises(tq.InvalidArgumentError, match="register_type"):
+        tq.save(URL, tags)
+
+
+def class_at(path):
+    module, _, name = path.rpartition(".")
+    (kind := make_dataclass(name, ["size"])).__module__ = module
+    return kind
+
+
+@pytest.mark.parametrize(
+    ("saved", "supplied"),
+    [
+        ("__main__.Run", "project.train.Run"),
+        ("project.train.Run", "__main__.Run"),
+        ("__mp_main__.Run", "__main__.Run"),
+        ("library._src.old.Run", "library.parts._new.Run"),
+    ],
+)
+def test_a_class_is_found_when_its_script_is_imported_or_its_library_moves_it(saved, supplied):
+    kind = class_at(supplied)
+    tq.save(URL, {"history": [class_at(saved)(1)], "last": None})
+    assert tq.load(URL, like={"history": [], "last": kind(0)})["history"] == [kind(1)]
+    tq.register_type(kind, vars, lambda fields: kind(**fields))
+    assert tq.load(URL)["history"] == [kind(1)]
+
+
+@pytest.mark.parametrize(
+    ("saved", "supplied"),
+    [
+        ("project.a.Run", ["project.b.Run"]),
+        ("one._src.Run", ["other._src.Run"]),
+        ("__main__.Outer.Run", ["project.Run"]),
+        ("__main__.Run", ["project.a.Run", "project.b.Run"]),
+    ],
+)
+def test_a_namesake_is_not_taken_for_the_class(saved, supplied):
+    tq.save(URL, class_at(saved)(1))
+    for path in supplied:
+        tq.register_type(class_at(path), vars, print)
+    with pytest.warns(UserWarning, match=saved):
+        assert tq.load(URL) == {"size": 1}
+
+
+def test_a_spawned_process_names_its_script_as_its_parent_does():
+    tq.save(URL, class_at("__mp_main__.Run")(1))
+    with pytest.warns(UserWarning, match=r"'__main__\.Run'"):
+        tq.load(URL)
 
 
 def test_attributes_that_lead_to_each_other_cost_little():
     nodes = [History("", [at]) for at in range(12)]
     for node in nodes:
         vars(node).update({f"to{at}": other for at, other in enumerate(nodes)})
-    tq.save(URL, nodes)
+    with pytest.warns(UserWarning, match=r"History\.to0"):
+        tq.save(URL, nodes)
     with pytest.warns(UserWarning, match="History"):
         assert tq.load(URL) == [[at] for at in range(12)]
 
@@ -199,8 +275,25 @@ class TestRegisterType:
     def test_it_can_follow_the_save(self):
         tq.save(URL, Config(0.5, Color.BLUE))
         tq.register_type(Config, vars, lambda fields: Config(**fields))
-        tq.register_type(Color, lambda color: color.value, Color)
+        tq.register_type(Color, lambda color: color.value, Color, name="color")
         assert tq.load(URL) == Config(0.5, Color.BLUE)
+
+    def test_it_is_the_remedy_for_a_subclass_of_str(self):
+        state = {Text("w"): np.ones(1), "name": Text("a")}
+        with pytest.raises(tq.InvalidArgumentError, match=r"'w'.*'name'.*register_type"):
+            tq.save(URL, state)
+        tq.register_type(Text, str, Text)
+        tq.save(URL, state)
+        assert_identical(tq.load(URL), state)
+        assert list(tq.load(URL, names="*")) == ["w"]
+
+    def test_it_takes_precedence_for_tensors_and_numbers(self):
+        tq.register_type(np.ndarray, np.ndarray.tolist, tuple)
+        tq.register_type(np.float32, float, str)
+        tq.save(URL, {"w": np.ones(1)})
+        assert tq.load(URL) == {"w": (1.0,)}
+        tq.save(URL, np.float32(1))
+        assert tq.load(URL) == "1.0"
 
     def test_a_name_outlives_the_class(self):
         tq.register_type(Scaler, vars, lambda state: Scaler(**state), name="scaler")

@@ -25,6 +25,7 @@ def bad_state():
         "when": dt.datetime(2024, 1, 1, tzinfo=Zone()),
         "record": np.dtype([("a", "i4")]),
         "keys": {object(): 1},
+        "long": np.longdouble(1),
         "masked": np.ma.masked_array([1]),
         "strings": np.array([None]),
         "text": ["\ud83d\ude00"],
@@ -34,7 +35,7 @@ def bad_state():
 
 PLACES = {
     *("args/act", "args/kind", "config/rate", "sets/0", "when", "record", "keys/<object 0>"),
-    *("masked", "strings", "text/0", "clash/1"),
+    *("masked", "strings", "text/0", "clash/1", "long"),
 }
 
 
@@ -55,6 +56,11 @@ def test_one_error_names_every_place(tmp_path, name):
     assert [place for place in PLACES if repr(place) not in str(error)] == []
     assert "register_type" in str(error)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_payload_of_one_value_is_its_path():
+    payload = refusal("memory://c", {"a": {np.int64(3): object()}}).payload
+    assert payload == {"path": ["a", 3]}
 
 
 def test_the_message_is_bounded_and_shows_each_reason():
@@ -87,6 +93,7 @@ def test_a_cycle_is_named():
     error = refusal("memory://c", {"args": args, "other": print})
     assert places(error.payload) == ["args/recent/0/color", "other"]
     assert "'args' contains itself" in str(error)
+    assert (error.payload["limit"], error.payload["most"]) == ("tree depth", 100)
 
 
 def test_a_web_of_cycles_is_refused_without_walking_every_path():

@@ -177,3 +177,14 @@ class TestTools:
         tq.save(tmp_path / "b", {"x": second})
         (found,) = command.run("diff", tmp_path / "a", tmp_path / "b").stdout.splitlines()
         assert found.startswith(line)
+
+
+def test_numpys_strings_name_tensors_as_other_strings_do():
+    tq.save("memory://c", state := dict.fromkeys(np.unique(["cat", "é"]), np.ones(1)))
+    assert list(tq.load("memory://c", names="*")) == ["cat", "é"]
+    assert_identical(tq.load("memory://c"), state)
+
+
+def test_numpys_empty_scalars_load():
+    tq.save("memory://c", state := [np.str_(""), np.bytes_(b""), np.void(b"")])
+    assert_identical(tq.load("memory://c"), state)
