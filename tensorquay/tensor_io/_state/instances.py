@@ -107,11 +107,11 @@ def _subclass_parts(node: Any) -> Parts | None:
     """For subclasses of the standard containers."""
     if isinstance(node, standard.namespace_classes()):
         return _instance_parts(
-            node, dict(vars(node)), vars(node), lambda it, new: vars(it).update(new)
+            node, dict(vars(node)), vars(node), lambda it, new: it.__dict__.update(new)
         )
     if isinstance(node, UserDict | UserList):
         data = dict(node.data) if isinstance(node, UserDict) else list(node.data)
-        return _instance_parts(node, data, ["data"], lambda it, new: vars(it).update(data=new))
+        return _instance_parts(node, data, ["data"], lambda it, new: it.__dict__.update(data=new))
     if isinstance(node, dict):
         base: Any = OrderedDict if isinstance(node, OrderedDict) else dict
         items, own = dict(base.items(node)), getattr(node, "__dict__", {})

@@ -124,12 +124,12 @@ class TreeMaker:
                     for at, item in enumerate(node)
                 ]
             )
-        keys = node if BUILTIN_VALUES.issuperset(map(type, node)) else self._keys(node, path)
+        pairs = node.items()
+        if not BUILTIN_VALUES.issuperset(map(type, node)):
+            pairs = zip(self._keys(node, path), node.values(), strict=True)
         items = {
             key: item if type(item) in BUILTIN_VALUES else walk(item, (*path, key))
-            for key, item in (
-                node.items() if keys is node else zip(keys, node.values(), strict=True)
-            )
+            for key, item in pairs
         }
         if kind is dict:
             return items
