@@ -13,7 +13,16 @@ from tensorquay.plugin_api._errors import missing_extra
 from tensorquay.tensor_io._model.index import Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
+WEAK_JAX = "jax.weak"
+"""The kind of an array whose dtype gives way to others, as a Python number's does. Never stored."""
+
 _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_WEAK_DTYPES = {
+    **dict.fromkeys(("int32", "int64"), int),
+    **dict.fromkeys(("float32", "float64"), float),
+    **dict.fromkeys(("complex64", "complex128"), complex),
+}
+"""Each dtype that JAX may give a Python number, with that number's type."""
 
 Ranges: TypeAlias = tuple[range, ...]
 """A box of a tensor, as the positions along each axis."""
@@ -30,12 +39,6 @@ class Placement(NamedTuple):
     """A device or a sharding, in the framework's terms. None if the leaf leaves it open."""
     box: Ranges | None = None
     """The only part that is wanted, as for a Shard."""
-
-
-class WeaklyTyped(NamedTuple):
-    """The device of a JAX array whose dtype gives way to others, as a Python number's does."""
-
-    device: Any
 
 
 class Division(NamedTuple):
@@ -132,12 +135,12 @@ def job_size() -> int:
 def counter_placement(value: Any, entry: Entry, kind: str) -> Placement | None:
     """For a stored scalar that replaces `value` in a template, if that says anything of it.
 
-    jit makes a Python int weakly typed, and a strongly typed one would change the dtypes of what is
-    computed from it.
+    jit makes a Python number weakly typed, and a strongly typed one would change the dtypes of what
+    is computed from it.
     """
-    if kind != "jax" or type(value) is not int or entry.dtype.name not in ("int32", "int64"):
+    if kind != "jax" or _WEAK_DTYPES.get(entry.dtype.name) is not type(value):
         return None
-    return Placement((), entry.dtype, kind, WeaklyTyped(None))
+    return Placement((), entry.dtype, WEAK_JAX)
 
 
 def spans_hosts(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ import jax.experimental
 import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import Described, Division, Placement, Ranges, WeaklyTyped
+from tensorquay.tensor_io._frameworks import WEAK_JAX, Described, Division, Placement, Ranges
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
@@ -38,16 +38,26 @@ def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
             target.append(slice(start - want.start, stop - want.start))
         if shard.replica_id == 0 and all(cut.start < cut.stop for cut in target):
             # The caller may be inside a mesh, where JAX refuses an array of only one device.
-            with _enable_x64(True), _set_mesh(jax.sharding.Mesh([shard.device], "device")):
+            with _transferring(), _set_mesh(jax.sharding.Mesh([shard.device], "device")):
                 view_of(staged, target)[...] = np.asarray(shard.data[tuple(source)])
     return staged
+
+
+def _require_values(tensor: Any) -> None:
+    if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted():
+        raise TypeError("the array is traced or deleted, as by donation, so it has no values")
+    _require_reduced(tensor.sharding)
+
+
+def _require_reduced(sharding: Any) -> None:
+    if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        raise TypeError("it has unreduced axes, so no device holds its values; reshard it first")
 
 
 def describe(name: str, tensor: Any) -> Described:
     if not isinstance(tensor.dtype, np.dtype):
         raise TypeError("a typed PRNG key has no elements of its own; use jax.random.key_data(key)")
-    if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted():
-        raise TypeError("the array is traced or deleted, so it has no values")
+    _require_values(tensor)
     if not tensor.is_fully_addressable:
         raise TypeError("it has devices of other hosts, so it cannot be a Shard's piece")
     is_shared = [device.platform for device in tensor.devices()] == ["cpu"]
@@ -58,13 +68,12 @@ def describe(name: str, tensor: Any) -> Described:
 
 def division(tensor: Any) -> Division:
     """Each box of this host's devices, once, with no communication."""
-    if tensor.is_deleted():
-        raise TypeError("the array is deleted, so it has no values; was it donated?")
+    _require_values(tensor)
     shape, boxes = tuple(tensor.shape), dict[Shape, Any]()
     for shard in tensor.addressable_shards:
         boxes.setdefault(tuple(rows.start for rows in _ranges(shard.index, shape)), shard.data)
     if not boxes or not tensor.size:
-        with _enable_x64(True):
+        with _transferring():
             return Division(shape, jax.device_put(np.empty(0, tensor.dtype)), [])
     return Division(shape, next(iter(boxes.values())), list(boxes.items()))
 
@@ -79,6 +88,7 @@ def placement(leaf: Any) -> Placement:
         raise TypeError("the array is traced, so it is on no device")
     # An array that is on a device only by default must stay free to join arrays on others.
     sharding = leaf.sharding if getattr(leaf, "committed", True) else None
+    _require_reduced(sharding)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         sharding = _on_current_mesh(sharding)
     if sharding is not None:
@@ -90,8 +100,7 @@ def placement(leaf: Any) -> Placement:
         leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     if not isinstance(leaf.dtype, np.dtype):
         raise TypeError(f"no stored tensor is {leaf.dtype}")
-    device = WeaklyTyped(sharding) if leaf.weak_type else sharding
-    return Placement(tuple(leaf.shape), leaf.dtype, "jax", device)
+    return Placement(tuple(leaf.shape), leaf.dtype, WEAK_JAX if leaf.weak_type else "jax", sharding)
 
 
 def _on_current_mesh(sharding: Any) -> Any:
@@ -108,8 +117,6 @@ def _on_current_mesh(sharding: Any) -> Any:
 
 
 def resolve_device(device: Any) -> Any:
-    if isinstance(device, WeaklyTyped):
-        return device
     if device is None or isinstance(device, jax.Device | jax.sharding.Sharding):
         return device
     platform, _, number = str(device).partition(":")
@@ -130,26 +137,20 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
-    if isinstance(device, WeaklyTyped):
-        return _weakened(finish(entry, filled, kind, device.device))
     with _placing(entry, device):
-        return jax.device_put(filled, device, may_alias=True).block_until_ready()
+        return _as_kind(jax.device_put(filled, device, may_alias=True).block_until_ready(), kind)
 
 
 def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
-    sharding = device.device if isinstance(device, WeaklyTyped) else device
-    if not isinstance(sharding, jax.sharding.Sharding) or sharding.is_fully_addressable:
+    if not isinstance(device, jax.sharding.Sharding) or device.is_fully_addressable:
         return None
-    with _placing(entry, sharding):
-        indices = sharding.addressable_devices_indices_map(entry.shape).values()
+    with _placing(entry, device):
+        indices = device.addressable_devices_indices_map(entry.shape).values()
     # Devices that divide the same rows would each fetch those rows, if their boxes stayed apart.
     return _merged({_ranges(index, entry.shape) for index in indices}, len(entry.shape))
 
 
 def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -> Any:
-    if isinstance(device, WeaklyTyped):
-        return _weakened(join(entry, filled, kind, device.device))
-
     def values_at(index: tuple[slice, ...]) -> Array:
         wanted = _ranges(index, entry.shape)
         for box, values in filled.items():
@@ -163,7 +164,7 @@ def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -
     dtype = {} if filled else {"dtype": entry.dtype}
     with _placing(entry, device):  # `device_put` would compare values with the other processes.
         array = jax.make_array_from_callback(entry.shape, device, values_at, **dtype)
-    return array.block_until_ready()
+    return _as_kind(array.block_until_ready(), kind)
 
 
 def _ranges(index: tuple[slice, ...], shape: Shape) -> Ranges:
@@ -182,16 +183,25 @@ def _merged(boxes: Iterable[Ranges], axes: int) -> list[Ranges]:
     return list(boxes)
 
 
-def _weakened(array: Any) -> Any:
-    """Uses the private constructor, since every public way computes, on all hosts at once."""
+def _as_kind(array: Any, kind: str) -> Any:
+    if kind != WEAK_JAX:
+        return array
+    # Use the private constructor, since every public way computes, on all hosts at once.
     parts = [shard.data for shard in array.addressable_shards]
     return type(array)(array.aval.update(weak_type=True), array.sharding, parts, array.committed)
 
 
 @contextmanager
+def _transferring() -> Iterator[None]:
+    """Otherwise JAX would narrow 64-bit values without a word, and a guard would refuse a copy."""
+    with _enable_x64(True), jax.transfer_guard("allow"):
+        yield
+
+
+@contextmanager
 def _placing(entry: Entry, device: Any) -> Iterator[None]:
     try:
-        with _enable_x64(True):  # Otherwise JAX would narrow 64-bit values without a word.
+        with _transferring():
             yield
     except (ValueError, AssertionError, IndexError) as cause:
         raise InvalidArgumentError(

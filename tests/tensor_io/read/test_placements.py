@@ -69,6 +69,17 @@ def test_jax_leaves_stay_uncommitted_or_weakly_typed(made_like):
     assert [scale(it).dtype.name for it in made] == ["float32", "float32", "bfloat16", "bfloat16"]
 
 
+def test_python_numbers_give_weak_arrays_on_the_device_that_is_asked_for(tmp_path):
+    jax = need_module("jax")
+    fresh = [1, 0.5, 1j]
+    trained = jax.jit(lambda state: [it * 2 for it in state])(fresh)
+    tq.save(tmp_path, trained)
+    for like in (fresh, trained):
+        loaded = tq.load(tmp_path, like=like, device=jax.devices()[0])
+        assert [it.item() for it in loaded] == [2, 1, 2j]
+        assert all(it.weak_type and it.committed for it in loaded)
+
+
 def test_a_typed_key_has_the_placement_of_its_data():
     jax = need_module("jax")
     keys = jax.random.split(jax.random.key(0), 3)
