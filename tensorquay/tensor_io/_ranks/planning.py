@@ -129,7 +129,8 @@ class Plan:
         self.types = whole.checked_types()
         aliases, pieces = {}, []
         for name, tensor in whole.tensors.items():
-            if len(tensor.ties) == 1 and (tied_to := tensor.ties.pop()) is not None:
+            tied_to = tensor.ties.pop() if len(tensor.ties) == 1 else None
+            if tied_to is not None and self._stores_same_copy(tensor, whole.tensors[tied_to]):
                 aliases[name] = tied_to
                 del self.types[name]
                 continue
@@ -152,6 +153,12 @@ class Plan:
         for piece in self._copied:
             for rank, number in piece.holders:
                 self.compared[rank].append(number)
+
+    def _stores_same_copy(self, tensor: _Tensor, tied_to: _Tensor) -> bool:
+        """Not if a lower rank has only `tied_to`, with values that may differ."""
+        return not self._takes_first or all(
+            holders[0][0] == tied_to.holders[box][0][0] for box, holders in tensor.holders.items()
+        )
 
     def compare_copies(self, digests: Sequence[Sequence[str]]) -> None:
         """Leaves a piece to the ranks whose copy equals the lowest rank's, or refuses the others.

@@ -35,6 +35,23 @@ def test_the_lowest_holders_copy_is_stored_and_equal_copies_are_still_spread(tmp
     assert {index["tensors"][f"same{n}"]["pieces"][0][0] for n in range(6)} == {0, 1, 2}
 
 
+def test_a_tie_is_kept_only_where_both_names_get_the_same_ranks_copy(tmp_path):
+    def save(c):
+        first = np.full(2, c.rank)
+        state = {
+            "first": first,
+            "tied": first,
+            "tied on rank 1": first if c.rank else first + 5,
+            "only on rank 1": tq.Shard(first if c.rank else first[:0], (2,), (0,)),
+        }
+        tq.save(tmp_path, state, coordinator=c, replicas="first")
+
+    run(2, save)
+    loaded = tq.load(tmp_path)
+    assert [it.tolist() for it in loaded.values()] == [[0, 0], [0, 0], [5, 5], [1, 1]]
+    assert loaded["tied"] is loaded["first"]
+
+
 @pytest.mark.parametrize("name", ["mean", "loss", "history"])
 def test_the_default_refuses_before_writing_and_names_the_option(tmp_path, name):
     errors = outcomes(2, lambda c: tq.save(tmp_path / "a", [drifted(c.rank)[name]], coordinator=c))
