@@ -56,7 +56,8 @@ def prepare_save(
         if coordinator is None and split.across_hosts:
             raise InvalidArgumentError(
                 f"other hosts have devices of {listed(split.across_hosts)}; save on every host, "
-                "with coordinator=tensorquay.integrations.jax.coordinator()",
+                "with coordinator=tensorquay.integrations.jax.coordinator(). One host can save "
+                "jax.device_get(state), if every array is fully replicated",
                 url=str(target.location),
             )
         if coordinator is None and split.per_rank_trees:

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 import sys
 import traceback
 from contextlib import suppress
@@ -16,8 +17,6 @@ from pathlib import Path
 
 import jax
 from jax._src.lib import xla_client
-
-from tests.support.server_process import free_port
 
 
 def keep_to_loopback(size):
@@ -51,9 +50,18 @@ def run_process(job, rank, address):
     sys.exit()  # As a script does, it waits for its saves and then leaves the job.
 
 
-def run_job(job):
+def reserve_port():
+    """JAX's service can still listen on it, and the system gives it to nobody else meanwhile."""
+    holder = socket.socket()
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        holder.setsockopt(socket.SOL_SOCKET, option, True)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def run_job(job, port):
     """Like a scheduler, kills all processes once one has failed. Gives their statuses."""
-    address, ranks = f"127.0.0.1:{free_port()}", {}
+    address, ranks = f"127.0.0.1:{port}", {}
     for rank in range(job["size"]):
         if (process := os.fork()) == 0:
             run_process(job, rank, address)
@@ -72,7 +80,8 @@ def main():
         with suppress(ModuleNotFoundError):
             importlib.import_module(name)
     for line in sys.stdin:
-        print(run_job(json.loads(line)), flush=True)
+        with reserve_port() as holder:
+            print(run_job(json.loads(line), holder.getsockname()[1]), flush=True)
 
 
 if __name__ == "__main__":

@@ -67,14 +67,25 @@ def save_every_layout(folder):
         tq.load(f"{folder}/plain", names=["rows"], into={"rows": state["rows"]})
     drifted = spread(np.full(4, c.rank, np.int32), sharding_of("copied"))
     with pytest.raises(tq.InvalidArgumentError, match='replicas="first"'):
-        tq.save(f"{folder}/drifted", drifted, coordinator=c)
-    tq.save(f"{folder}/drifted", drifted, coordinator=c, replicas="first")
+        tq.save_async(f"{folder}/drifted", drifted, coordinator=c).result()
+    run = tq.CheckpointManager(f"{folder}/drifted", coordinator=c, replicas="first")
+    run.save_async(1, [drifted, jax.random.key(c.rank)], metrics={"rank": c.rank})
+    run.wait()
 
     if jax.__version_info__ >= (0, 10):  # In old JAX every host has a device of every array.
         far = NamedSharding(Mesh(np.array(jax.devices()[2:]), "x"), P("x"))
         array = jax.make_array_from_callback((12, 12), far, VALUES["rows"].__getitem__, np.float32)
         tq.save(f"{folder}/far", array, coordinator=c)
         assert_holds(tq.load(f"{folder}/far", like=array), VALUES["rows"], far)
+
+        mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+        with jax.set_mesh(mesh):
+            row = spread(np.ones(4, np.float32), NamedSharding(mesh, P("x")))
+            partial_sums = jax.numpy.dot(row, row, out_sharding=P(unreduced={"x"}))
+        with pytest.raises(tq.InvalidArgumentError, match=r"'sums'.*unreduced"):
+            tq.save(f"{folder}/unreduced", {"sums": partial_sums}, coordinator=c)
+        with pytest.raises(tq.InvalidArgumentError, match=r"'scalar'.*unreduced"):
+            tq.load(f"{folder}/plain", like={"scalar": partial_sums})
 
     url = hooked(folder, gate := Gate("new_writable_file"))
     run = tq.CheckpointManager(f"{url}/run", coordinator=c)
@@ -119,7 +130,9 @@ def test_a_background_save_keeps_the_values_of_buffers_that_are_then_donated(sav
 
 def test_refused_saves_leave_nothing_and_the_first_replica_is_rank_0s(saved):
     assert {path.name for path in saved.iterdir()} - {"far"} == {"plain", "drifted", "run"}
-    assert tq.load(saved / "drifted").tolist() == [0] * 4
+    run = tq.CheckpointManager(saved / "drifted")
+    assert [it.tolist() for it in run.load(framework="numpy")] == [[0] * 4, [0, 0]]
+    assert run.metrics(1) == {"rank": 0}
 
 
 def restore_in_other_layouts(folder):
@@ -142,7 +155,8 @@ def restore_in_other_layouts(folder):
     like["keys"] = jax.ShapeDtypeStruct(
         (12,), jax.random.key(0).dtype, sharding=sharding_of("keys")
     )
-    loaded = tq.load(f"{folder}/plain", like=like, coordinator=c)
+    with jax.transfer_guard("disallow"):
+        loaded = tq.load(f"{folder}/plain", like=like, coordinator=c)
     assert_holds(loaded["grid"], VALUES["grid"], sharding_of("grid"))
     assert_holds(loaded["tied"], VALUES["grid"].astype(ml_dtypes.bfloat16), sharding_of("rows"))
     assert (loaded["scalar"].committed, loaded["scalar"].weak_type) == (False, True)
@@ -156,27 +170,49 @@ def test_any_layout_restores_as_any_other_on_another_number_of_hosts(hosts, save
     hosts(size, restore_in_other_layouts, saved, joined=size > 1)
 
 
-LARGE = np.arange(1536 * 1024, dtype=np.float32).reshape(1536, 1024)
+LARGE = np.arange(1536 * 768, dtype=np.float32).reshape(1536, 768)
+ROWS, COLUMNS = SPECS["rows"], SPECS["columns"]
 
 
-def restore_large(url):
-    """The devices of one host divide the same rows, or hold copies of them."""
+def save_and_restore_large(url):
     tq.configure(io={"max_buffer_bytes": "4MiB"})
-    specs = {"a": P(("host", "device")), "b": P("host", "device"), "c": P("host")}
-    like = {name: abstract(LARGE, sharding_of(name, specs)) for name in specs}
     counts = []
-    loaded = tq.load(url, like=like, progress=lambda *count: counts.append(count))
-    for name, array in loaded.items():
-        assert_holds(array, LARGE, like[name].sharding)
-    return counts[-1]
+
+    def restore(folder, **specs):
+        like = {name: abstract(LARGE, sharding_of(name, specs)) for name in specs}
+        loaded = tq.load(f"{url}/{folder}", like=like, progress=lambda *it: counts.append(it))
+        for name, array in loaded.items():
+            assert_holds(array, LARGE, like[name].sharding)
+        return loaded
+
+    restore("whole as columns", a=COLUMNS)
+    # The devices of one host divide the same rows, or hold copies of them.
+    state = restore("whole as rows", a=ROWS, b=P("host", "device"), c=P("host"))
+    assert counts[-1] == (LARGE.nbytes, LARGE.nbytes)
+    state |= {"a": spread(LARGE, sharding_of("columns")), "c": spread(LARGE, sharding_of("copied"))}
+    tq.save(f"{url}/as saved", state, coordinator=coordinator())
+    restore("as saved", a=COLUMNS, b=P("host", "device"), c=ROWS)
 
 
-def test_each_host_fetches_only_its_rows_and_those_once(hosts, s3_relay):
-    tq.save(s3_relay.url, {it: tq.Shard(LARGE.copy(), LARGE.shape, (0, 0)) for it in "abc"})
+def test_each_byte_is_sent_once_and_each_host_fetches_only_its_rows(hosts, s3_relay):
+    for folder, names in {"whole as rows": "abc", "whole as columns": "a"}.items():
+        state = {name: tq.Shard(LARGE.copy(), LARGE.shape, (0, 0)) for name in names}
+        tq.save(f"{s3_relay.url}/{folder}", state)
     s3_relay.reset()
-    assert hosts(3, restore_large, s3_relay.url) == [(LARGE.nbytes, LARGE.nbytes)] * 3
-    print(f"3 hosts fetched {s3_relay.body_bytes / (3 * LARGE.nbytes):.4f} of the bytes")
-    assert 1 <= s3_relay.body_bytes / (3 * LARGE.nbytes) < 1.01
+    hosts(3, save_and_restore_large, s3_relay.url)
+
+    def fetched(folder):
+        return sum(it.body_bytes for it in s3_relay.requests if f"/{folder}/" in it.path)
+
+    times = {
+        "sent": sum(request.sent_bytes for request in s3_relay.requests) / (3 * LARGE.nbytes),
+        "as saved": fetched("as saved") / (3 * LARGE.nbytes),
+        "whole as rows": fetched("whole as rows") / (3 * LARGE.nbytes),
+        "whole as columns": fetched("whole as columns") / LARGE.nbytes,
+    }
+    print(times)
+    assert 3 <= times.pop("whole as columns") < 3.2
+    assert all(1 <= it < 1.01 for it in times.values())
 
 
 def restore_from_eval_shape(folder):

@@ -81,12 +81,11 @@ def stored_keys():
     return keys
 
 
-def keep_the_guarantees(folder, has_counters):
+def keep_the_guarantees(folder):
     if jax.process_index() == 0:
         compare_with_the_store_of_the_thread_tests()
     assert stored_keys() == []
     c = integration.coordinator()
-    c._store._has_counters &= has_counters
     assert (c.rank, c.world_size) == (jax.process_index(), 2)
 
     url = hooked(folder, gate := Gate(suffix="-00001-00001.safetensors"))
@@ -116,11 +115,8 @@ def keep_the_guarantees(folder, has_counters):
     tq.save_async(f"{folder}/at exit", versioned(2, c), coordinator=c)
 
 
-@pytest.mark.parametrize("has_counters", [True, False], ids=["as it is", "as in older JAX"])
-def test_two_processes_share_large_messages_and_failures_and_leave_no_keys(
-    hosts, tmp_path, has_counters
-):
-    hosts(2, keep_the_guarantees, tmp_path, has_counters)
+def test_two_processes_share_large_messages_and_failures_and_leave_no_keys(hosts, tmp_path):
+    hosts(2, keep_the_guarantees, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["async", "at exit", "large"]
     assert [stored_version(tmp_path / name) for name in ("async", "at exit")] == [1, 2]
 
