@@ -13,7 +13,6 @@ import threading
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -42,17 +41,15 @@ def train(url, last_step, save_every):
     data = torch.Generator().manual_seed(dist.get_rank())
 
     def state(step):
-        weights, moments = get_state_dict(model, optimizer)
+        weights, moments = model.state_dict(), optimizer.state_dict()
         generator = tq.PerRank(data.get_state())
         return {"model": weights, "optimizer": moments, "data": generator, "step": step}
 
     run = tq.CheckpointManager(url, keep=2, coordinator=tq.integrations.torch.coordinator())
     done = 0
     if run.latest_step() is not None:
-        saved = run.load(into=state(0))  # Each rank fetches only its own rows.
-        set_state_dict(
-            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
-        )
+        # Each rank fetches only its own rows.
+        saved = run.load(into={"model": model, "optimizer": optimizer})
         done = saved["step"]
         if saved["data"].values is None:
             data.set_state(saved["data"].value)

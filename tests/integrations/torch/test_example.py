@@ -64,7 +64,7 @@ def test_the_example_runs_and_resumes_exactly_or_on_more_ranks(torchrun, s3, loo
 
     torchrun(3, train, resumed, 7)
     state = tq.CheckpointManager(resumed).load()
-    assert (len(state["data"].values), state["optimizer"]["state"]["0.bias"]["step"]) == (3, 7)
+    assert (len(state["data"].values), state["optimizer"]["state"][0]["step"]) == (3, 7)
 
 
 def test_terminating_torchrun_commits_the_step_in_progress(torchrun, s3, loopback):
