@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+import signal
 from contextlib import suppress
 from functools import partial
 from numbers import Real
@@ -21,6 +22,7 @@ from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation
 from tensorquay.tensor_io._run.local_folder import LocalFolder
 
 try:
+    import torch
     import torch.distributed as dist
     from transformers import TrainerCallback
 except ModuleNotFoundError as cause:
@@ -41,7 +43,8 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     """Uploads each of Trainer's checkpoints in the background, as a step under `url`.
 
     The options are those of `CheckpointManager`. Without `best_metric`, the checkpoint that Trainer
-    holds to be the best stays beside the `keep` latest.
+    holds to be the best stays beside the `keep` latest. With Trainer's `enable_jit_checkpoint`,
+    SIGTERM on any rank makes all of them commit the step that they are in, and stop.
     """
 
     def __init__(
@@ -70,6 +73,9 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
         self._group: Any = None
         self._coordinator: Coordinator | None = None
         self._uploading: int | None = None
+        self._has_signal = False
+        self._is_stopping = False
+        """Whether the ranks have agreed that one of them has had SIGTERM."""
         self._resumed: dict[str, Any] = {}
         """The Trainer's state in the step that `latest` has given."""
 
@@ -97,6 +103,11 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **ignored: Any) -> None:
         if state.is_hyper_param_search:
             raise tq.UnimplementedError("the trials of a search would replace each other's steps")
+        self._uploading, self._has_signal, self._is_stopping = None, False, False
+        if _saves_on_sigterm(args):
+            # Trainer's own handler saves in the middle of a step, on one rank, and tells no
+            # callback. Trainer restores the program's handler when the training ends.
+            signal.signal(signal.SIGTERM, self._note_signal)
         self._keeps_trainers_best = bool(args.metric_for_best_model) and not self._has_own_best
         self._renew_manager()
         with Operation(self._coordinator) as operation:
@@ -109,13 +120,26 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
             if self._resumed.get("global_step") == step:
                 state.best_model_checkpoint = self._restore_best(args, operation)
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **ignored: Any) -> None:
+        if _saves_on_sigterm(args) and self._on_any_rank(self._has_signal, args.device):
+            self._is_stopping = control.should_training_stop = True
+
     def on_epoch_end(self, args: Any, state: Any, control: Any, **ignored: Any) -> None:
+        if self._is_stopping:  # Trainer ends the epoch wherever it stops.
+            # An unbroken run would not evaluate here, and "best" would call off the save.
+            if state.epoch % 1 or args.save_strategy == "best":
+                control.should_evaluate = False
+            control.should_save = control.should_evaluate or self._uploading != state.global_step
         if self._uploading == state.global_step and (
             control.should_save or control.should_evaluate or control.should_training_stop
         ):
             self._run.wait()  # Trainer may save this step again, into the files that are linked.
 
     def on_save(self, args: Any, state: Any, control: Any, **ignored: Any) -> None:
+        if state.global_step > state.max_steps:  # Retention could delete the true last step for it.
+            message = "the run was finished already, so Trainer's extra step is not uploaded"
+            warnings.warn(message, stacklevel=2)
+            return
         source, metrics = _checkpoint(args, state.global_step), _metrics(state)
         if self._keeps_trainers_best:
             # The earliest of the steps with the highest number here is Trainer's best itself.
@@ -130,9 +154,21 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
                 _hold(source / name, Path(target, name))
                 operation.note_progress()
             operation.barrier()  # From here on, rank 0 may delete the folder.
+        if self._is_stopping:
+            self._run.wait()  # By `on_train_end`, another SIGTERM would kill the process.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **ignored: Any) -> None:
         self._run.wait()
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        self._has_signal = True
+
+    def _on_any_rank(self, is_true: bool, device: Any) -> bool:
+        if self._group is None:
+            return is_true
+        flag = torch.tensor(int(is_true), device=device)
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        return bool(flag)
 
     def _renew_manager(self) -> None:
         """The process group, and Trainer's arguments, come later than this callback."""
@@ -186,6 +222,10 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
             staged.remove()
 
 
+def _saves_on_sigterm(args: Any) -> bool:
+    return getattr(args, "enable_jit_checkpoint", False)  # transformers 4 has no such option.
+
+
 def _checkpoint(args: Any, step: int) -> Path:
     return Path(args.output_dir, f"checkpoint-{step}")
 
@@ -222,8 +262,8 @@ def _own_files(folder: Path, operation: Operation) -> list[str]:
             names.append(name)
     if operation.rank == 0 and _STATE not in names:
         raise tq.FailedPreconditionError(
-            "Trainer's new checkpoint is gone. Its rotation deletes the lowest numbers first, so "
-            "remove the checkpoints of other runs from output_dir",
+            "Trainer's new checkpoint is gone. Its rotation may delete the lowest numbers first, "
+            "so remove the checkpoints of other runs from output_dir",
             url=str(folder),
         )
     taken = set(_rank_0s(operation, "files", names))

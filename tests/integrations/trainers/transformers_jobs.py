@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import peft
@@ -61,22 +62,32 @@ def trainer(*callbacks, lora=False, scores=False, **arguments):
     return result
 
 
-def train(url, kill_at=None, asks_early=False, keep=2, **options):
-    saver, steps = Checkpoints(url, keep=keep), []
+def train(url, kill_at=None, terminate_at=None, asks_early=False, **options):
+    saver, steps = Checkpoints(url, keep=1), []
 
     def begin(step):
         steps.append(step)
         if step == kill_at:
             saver.on_train_end(None, None, None)
-            if torch.distributed.is_initialized():
+            with suppress(ValueError, RuntimeError):  # There is no other rank, or it died first.
                 torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
+        if step + 1 == terminate_at and os.environ.get("RANK") != "0":
+            signal.raise_signal(signal.SIGTERM)
 
-    if options.get("scores") and kill_at is None:
+    def end(step):
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        assert tq.CheckpointManager(url).latest_step() == step
+
+    hooks = Hooks(on_step_begin=begin)
+    if terminate_at:
+        hooks = Hooks(on_step_begin=begin, on_train_end=end)
+        options["enable_jit_checkpoint"] = True
+    elif options.get("scores") and kill_at is None:
         os.makedirs("out/checkpoint-4")  # Another run has left this.
         Path("out/checkpoint-4/trainer_state.json").write_text("{}")
     early = saver.latest() if asks_early else None
-    fitter = trainer(saver, Hooks(on_step_begin=begin), **options)
+    fitter = trainer(hooks, saver, **options)
     fitter.train(resume_from_checkpoint=early if asks_early else saver.latest())
     return {
         "first step": steps[0],
@@ -142,6 +153,8 @@ def train_twice(url):
         fitter.args.max_steps, fitter.lr_scheduler = steps, None
         fitter.train(resume_from_checkpoint=saver.latest())
     assert saves == [3, 3, 4, 4, 5, 5]
+    with pytest.warns(UserWarning, match="the run was finished already"):
+        trainer(saver, max_steps=5).train(resume_from_checkpoint=saver.latest())
     assert run.steps() == [3, 5]
 
 
@@ -168,5 +181,5 @@ def error_of_training(url, **options):
 def start_apart(url):
     saver = Checkpoints(url)
     path = saver.latest() if os.environ["RANK"] == "0" else None
-    with pytest.raises(tq.Error, match="rank 0 starts at step 2, and rank 1 at step 0"):
+    with pytest.raises(tq.Error, match="rank 0 starts at step 3, and rank 1 at step 0"):
         trainer(saver).train(resume_from_checkpoint=path)
