@@ -8,16 +8,28 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 import tensorquay as tq
 from tests.integrations.torch.models import gathered
-from tests.support.server_process import free_port
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "torchrun_checkpoint.py"
 
 
 def train(url, last_step):
-    return runpy.run_path(str(EXAMPLE))["train"](url, last_step, save_every=2)
+    """Gives the script's exit status. The launcher has made the process group."""
+    import torch.distributed as dist
+
+    sys.argv[1:] = [url, "--steps", str(last_step), "--save-every", "2"]
+    with (
+        mock.patch.object(dist, "init_process_group"),
+        mock.patch.object(dist, "destroy_process_group"),
+        pytest.raises(SystemExit) as caught,
+    ):
+        runpy.run_path(str(EXAMPLE))["main"]()
+    return caught.value.code
 
 
 def train_until_rank_1_is_terminated(url, at_step):
@@ -35,8 +47,8 @@ def train_until_rank_1_is_terminated(url, at_step):
 
 def start_torchrun(loopback, url, last_step):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-    command += ["--master-port", str(free_port()), EXAMPLE, url]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command += ["--rdzv-conf", "is_host=1", "--local-addr", "127.0.0.1", EXAMPLE, url]
     return subprocess.Popen(
         [*command, "--steps", str(last_step), "--save-every", "2"],
         env={**os.environ, **loopback, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "200"},
@@ -50,19 +62,16 @@ def latest_state(url):
     return gathered({**state, "data": state["data"].values})
 
 
-def test_the_example_runs_and_resumes_exactly_or_on_more_ranks(torchrun, s3, loopback):
+def test_the_example_runs_and_resumes_exactly_or_on_more_ranks(torchrun, s3):
     straight, resumed = f"{s3.url}/straight", f"{s3.url}/resumed"
-    with start_torchrun(loopback, straight, 6) as job:
-        assert "step 6: loss" in job.stdout.read()
-    assert job.returncode == 0
-
-    assert torchrun(2, train_until_rank_1_is_terminated, resumed, 3) == [False, False]
+    assert torchrun(2, train, straight, 6) == [0, 0]
+    assert torchrun(2, train_until_rank_1_is_terminated, resumed, 3) == [143, 143]
     assert tq.CheckpointManager(resumed).steps() == [2, 3]
-    assert torchrun(2, train, resumed, 6) == [True, True]
+    assert torchrun(2, train, resumed, 6) == [0, 0]
     assert [tq.CheckpointManager(url).steps() for url in (straight, resumed)] == [[4, 6]] * 2
     assert latest_state(straight) == latest_state(resumed)
 
-    torchrun(3, train, resumed, 7)
+    assert torchrun(3, train, resumed, 7) == [0, 0, 0]
     state = tq.CheckpointManager(resumed).load()
     assert (len(state["data"].values), state["optimizer"]["state"][0]["step"]) == (3, 7)
 

@@ -6,11 +6,10 @@ import json
 import os
 import pickle
 import signal
+import socket
 import sys
 import traceback
 from pathlib import Path
-
-from tests.support.server_process import free_port
 
 MOST_SECONDS = 200
 
@@ -44,7 +43,11 @@ def main():
     for name in ("botocore.session", "tensorquay.tensor_io._run.manager", "torch._dynamo"):
         importlib.import_module(name)
     for line in sys.stdin:
-        job, port, ranks = json.loads(line), free_port(), []
+        # A bound port is handed to nobody else, and rank 0 can still listen on it.
+        reserved = socket.socket()
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        job, port, ranks = json.loads(line), reserved.getsockname()[1], []
         module = importlib.import_module(f"{__package__}.{job['module']}")
         gc.freeze()  # Both trainers collect, which would walk and copy all that is imported.
         for rank in range(job["ranks"]):
@@ -53,6 +56,7 @@ def main():
             ranks.append(pid)
         print(json.dumps([os.waitstatus_to_exitcode(os.waitpid(it, 0)[1]) for it in ranks]))
         sys.stdout.flush()
+        reserved.close()
 
 
 if __name__ == "__main__":
