@@ -1,11 +1,14 @@
 """Steps of both kinds that tell their versions apart."""
 
 import os
+import re
 
 import pytest
 
 from tests.support.mirrors import model, put, tree
 from tests.support.saves import state, version_of
+
+_OF_A_TENSOR_STEP = re.compile(r"model-[0-9a-f]{16}-.*|.*\.index\.json")
 
 
 def files(version):
@@ -36,7 +39,8 @@ def versions(run):
     for step in run.steps():
         found[step] = version_of(run.load(step))
         assert run.metrics(step) == {"version": found[step]}
-        if len(os.listdir(path := run.snapshot(step))) != 2:  # Else an index and its shard.
+        names = os.listdir(path := run.snapshot(step))
+        if not all(map(_OF_A_TENSOR_STEP.fullmatch, names)):
             assert version_in(path) == found[step]
     return found
 

@@ -23,16 +23,21 @@ from tensorquay.plugin_api._errors import ResourceExhaustedError
 
 _CONTENTS = "contents.json"
 _CLOCK_TICK = 0.011
+_KEPT_OF_A_SERIES = 3
 
-_kept: dict[str, int] = {}
-"""The descriptor that holds each snapshot which this process has been given, by path or series."""
+_kept: dict[str | None, dict[str, int]] = {}
+"""The descriptors that hold the snapshots which this process has been given, by series and path."""
 
 
-def release(series: str) -> bool:
-    """Lets the snapshot that this process holds for a series be evicted. False if there is none."""
-    if (hold := _kept.pop(series, None)) is not None:
+def kept_of(series: str | None) -> list[str]:
+    """The paths of the snapshots that a series holds, oldest first."""
+    return list(_kept.get(series, ())) if series else []
+
+
+def release(series: str | None, path: str) -> None:
+    """Lets a snapshot be evicted."""
+    if (hold := _kept.get(series, {}).pop(path, None)) is not None:
         os.close(hold)
-    return hold is not None
 
 
 class Snapshot:
@@ -73,7 +78,7 @@ class Snapshot:
                 self._folder.snapshots.remove(self.name)
 
     def keep(self, lease: float, series: str | None) -> str:
-        """Holds it until this process ends, or keeps another of the same series.
+        """Holds it until this process ends, or keeps a few more of the same series.
 
         It is also leased for so many seconds from now.
         """
@@ -81,9 +86,11 @@ class Snapshot:
         self._folder.snapshots.touch(self.name, lease)
         os.set_inheritable(self._hold, True)  # A launcher may `exec` the server.
         hold, self._hold = self._hold, None
-        release(key := series or self.path)  # An earlier hold's folder may have been deleted.
-        if _kept.setdefault(key, hold) != hold:
+        release(series, self.path)  # An earlier hold's folder may have been deleted.
+        if _kept.setdefault(series, {}).setdefault(self.path, hold) != hold:
             os.close(hold)
+        for path in kept_of(series)[:-_KEPT_OF_A_SERIES]:
+            release(series, path)
         return self.path
 
     def is_intact(self) -> bool:
@@ -128,14 +135,20 @@ class Snapshot:
         set_folder_modes(self.path, 0o500)
         time.sleep(_CLOCK_TICK)  # An edit within the same tick would leave the stamps as they are.
 
-    def reserve(self, files: list[SnapshotFile], max_bytes: int, min_free: int) -> None:
-        """Makes room for the files that are not begun, and begins them. Else it evicts nothing."""
+    def reserve(
+        self, files: list[SnapshotFile], max_bytes: int, min_free: int, *, on_top: bool
+    ) -> None:
+        """Makes room for the files that are not begun, and begins them. Else it evicts nothing.
+
+        With `on_top`, neither they nor the snapshots in use count towards `max_bytes`.
+        """
         snapshots = self._folder.snapshots
         new = [file for file in files if not file.is_begun]
         needed = sum(file.cost for file in new) + cost_of(len(self._contents))
         stored = snapshots.stored()
-        limit = min(max_bytes, self._room_on_disk() - min_free)
         held = sum(it.cost for it in stored if it.is_held)
+        max_bytes += held + needed if on_top else 0
+        limit = min(max_bytes, self._room_on_disk() - min_free)
         if held + needed <= limit:
             leased = [it for it in stored if not (it.is_held or it.is_evictable)]
             while held + sum(it.cost for it in leased) + needed > limit:

@@ -72,6 +72,11 @@ class Manifest:
     def is_unfinished_step(self) -> bool:
         return self.is_unfinished and self.step is not None
 
+    @property
+    def is_part_of_step(self) -> bool:
+        """Whether the folder holds files of a step, and is none: it is unfinished or lacks some."""
+        return self.step is not None and (self.is_unfinished or "partial" in self.step)
+
 
 def digest_of(*values: object) -> str:
     return xxh3_64_hexdigest(json.dumps(values).encode())

@@ -1,7 +1,7 @@
 """Makes one folder a mirror of another, under the protection of a manifest."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +9,7 @@ from functools import partial
 from tensorquay.filesystems._core.cancellation import run_cleanup
 from tensorquay.filesystems._core.temporary import replaced_by
 from tensorquay.filesystems._folders import manifest, transfer
+from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
 from tensorquay.filesystems._folders.contents import Contents, describe, inside, survey
 from tensorquay.filesystems._folders.file_checksum import FileChecksum
 from tensorquay.filesystems._folders.listing import change
@@ -63,6 +64,7 @@ def sync_folders(
             _require_files(contents, selection, delete)
             plan = SyncPlan(contents, target, selection, delete)
             plan.decide(meter)
+            _require_steps_to_stay(plan)
             if dry_run:
                 copied, deleted = set(plan.to_copy), set(plan.to_delete)
             else:
@@ -167,10 +169,11 @@ class _Round:
         plan, source = self._plan, self._source
         kept = [p for p, it in plan.manifests.items() if not (it.is_unfinished or plan.delete)]
         changed = {prefix for name in self._changes for prefix in folders_above(name)}
-        wanted = {}
+        wanted, own_steps = {}, _own_steps(plan)
         below = entries_below(self._marks.entries, {"", *source.manifests, *kept})
         for prefix, files in below.items():
-            if prefix and prefix not in source.manifests and prefix not in changed:
+            is_own = prefix in own_steps or (prefix and prefix not in source.manifests)
+            if is_own and prefix not in changed:
                 old = plan.manifests[prefix]
                 is_true = (old.files, old.withdrawn) == (files, self._marks.withdrawn_below(prefix))
                 if is_true or old.step is not None:  # A damaged step must stay a damaged step.
@@ -278,14 +281,36 @@ class _Round:
                 change("delete_dir", *inside(self._target, prefix))
 
 
+def _own_steps(plan: SyncPlan) -> set[str]:
+    """The prefixes of the target's folder steps where the source has none."""
+
+    def steps(manifests: Mapping[str, Manifest]) -> set[str]:
+        return {p for p, it in manifests.items() if it.step is not None and not it.is_part_of_step}
+
+    only_here = steps(plan.manifests) - steps(plan.source.manifests)
+    return {it for it in only_here if STEP_FOLDER.fullmatch(inside(plan.target, it)[1].name)}
+
+
+def _require_steps_to_stay(plan: SyncPlan) -> None:
+    changed = {prefix for name in plan.to_copy for prefix in folders_above(name)}
+    if not plan.delete and (lost := _own_steps(plan) & changed):
+        raise errors.FailedPreconditionError(
+            "this is a step of a run, and would be none after the sync; add files to it with "
+            "`tensorquay cp`, or replace it with delete=True (--delete)",
+            url=str(inside(plan.target, min(lost))[1]),
+        )
+
+
 def _as_step(copy: Manifest, original: Manifest) -> Manifest:
     """A folder step's copy is a step too if it has all of that step's files. It lists no more."""
     is_whole = not original.withdrawn and all(
         name in copy.files and copy.files[name].checksum == entry.checksum
         for name, entry in original.files.items()
     )
-    if original.step is None or not is_whole:
+    if original.step is None:
         return copy
+    if not is_whole:  # Without this key, an index among the files would make them a tensor step.
+        return replace(copy, step={"partial": True})
     files = {name: copy.files[name] for name in original.files}
     return replace(copy, files=files, withdrawn=frozenset(), step=original.step)
 

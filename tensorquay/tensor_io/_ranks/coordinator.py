@@ -4,11 +4,11 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Protocol, runtime_checkable
 
-from tensorquay.plugin_api._errors import AbortedError, Code, InvalidArgumentError
+from tensorquay.plugin_api._errors import AbortedError, Code, Error, InvalidArgumentError
 from tensorquay.tensor_io._model.progress import Progress, ProgressOption, reporting
 
 _KEEP_ALIVE_SECONDS = 0.25
@@ -117,6 +117,23 @@ class Operation:
                 return
             self._next_keep_alive = now + _KEEP_ALIVE_SECONDS
         self.keep_alive()
+
+    @contextmanager
+    def staying_alive(self) -> Iterator[None]:
+        """Sends signs of life during work that reports no progress, such as a server's copy."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with suppress(Error):  # The next message raises it.
+                while not done.wait(_KEEP_ALIVE_SECONDS):
+                    self.keep_alive()
+
+        (thread := threading.Thread(target=beat, name="tensorquay-alive", daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     @contextmanager
     def reporting(self, option: ProgressOption, label: str) -> Iterator[Progress]:

@@ -40,7 +40,7 @@ class JointSave:
                 f"{target.format}; `tensorquay convert` makes one file of it afterwards",
                 url=str(target.location),
             )
-        self.target, self._operation, self._tree = target, operation, split.tree
+        self.target, self.operation, self._tree = target, operation, split.tree
         self.annotations: Mapping[str, str] = {}
         """Further keys for the index. Only rank 0's are stored."""
         described, self._pieces = split.describe_tensors()
@@ -59,7 +59,7 @@ class JointSave:
 
     def write(self, progress: ProgressOption = None) -> None:
         """Returns once the checkpoint is committed, or else raises on every rank."""
-        with self._operation as operation:
+        with self.operation as operation:
             try:
                 with operation.reporting(progress, "save") as reporter:
                     self._run(reporter)
@@ -72,10 +72,10 @@ class JointSave:
 
     def abandon(self, error: BaseException) -> None:
         """Tells the other ranks why this one gives up. It may replace `write`, or follow it."""
-        self._operation.end(error)
+        self.operation.end(error)
 
     def _run(self, progress: Progress) -> None:
-        operation = self._operation
+        operation = self.operation
         self._send("description", self._description)
         operation.barrier()
         plan = self._plan() if operation.rank == 0 else None
@@ -95,7 +95,7 @@ class JointSave:
             operation.set("committed", b"")
 
     def _plan(self) -> Plan:
-        ranks = range(self._operation.world_size)
+        ranks = range(self.operation.world_size)
         descriptions = (self._receive("description", rank) for rank in ranks)
         plan = Plan(
             descriptions, self._tree, self.target.max_shard_size, self.target.checksum_chunk
@@ -109,7 +109,7 @@ class JointSave:
 
     def _compare_copies(self, numbers: Sequence[int], plan: Plan | None) -> Any:
         """Gives this rank's next task, since who may write a piece depends on the comparison."""
-        operation = self._operation
+        operation = self.operation
         self._send("digests", self._digests(numbers))
         operation.barrier()
         if plan is not None:
@@ -144,7 +144,7 @@ class JointSave:
                 running = xxh3_64()
                 for buffer in piece.values.buffers():
                     running.update(buffer)
-                    self._operation.note_progress()
+                    self.operation.note_progress()
                 digests.append(running.hexdigest())
             return digests
 
@@ -154,15 +154,15 @@ class JointSave:
 
     def _commit(self, plan: Plan) -> None:
         assert self._writer is not None
-        reports = [self._receive("report", rank) for rank in range(self._operation.world_size)]
-        self._operation.keep_alive()
+        reports = [self._receive("report", rank) for rank in range(self.operation.world_size)]
+        self.operation.keep_alive()
         self._writer.adopt(shard for report in reports[1:] for shard in report["shards"])
         self._writer.commit({**self.annotations, **plan.annotations}, plan.types)
 
     def _send(self, key: str, message: Any) -> None:
-        self._operation.set(key, compact_json(message).encode())
+        self.operation.set(key, compact_json(message).encode())
 
     def _receive(self, key: str, rank: int) -> Any:
-        if self._operation.rank == 0:  # The other ranks must not time out while rank 0 reads.
-            self._operation.note_progress()
-        return json.loads(self._operation.get(key, rank))
+        if self.operation.rank == 0:  # The other ranks must not time out while rank 0 reads.
+            self.operation.note_progress()
+        return json.loads(self.operation.get(key, rank))

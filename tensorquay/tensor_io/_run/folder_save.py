@@ -28,7 +28,7 @@ from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._ranks.coordinator import Operation, disagreement
 from tensorquay.tensor_io._run import replacement, step_files
-from tensorquay.tensor_io._run.local_folder import LocalFile
+from tensorquay.tensor_io._run.local_folder import LocalFolder, still_written
 from tensorquay.tensor_io._run.steps import Run
 
 
@@ -37,18 +37,18 @@ class FolderSave:
         self,
         run: Run,
         number: int,
-        files: Mapping[str, LocalFile],
+        local: LocalFolder,
         metrics: Mapping[str, float | str],
         replicas: str,
         operation: Operation,
     ) -> None:
-        self._run, self._number, self._files = run, number, files
+        self._run, self._number, self._local, self._files = run, number, local, local.files()
         self._metrics, self._replicas, self._operation = metrics, replicas, operation
         self._folder = run.at(run.step_folder(number))
         self._ranks = range(operation.world_size)
         self._mark: Manifest | None = None
         """Set while rank 0 may delete the files if the save fails."""
-        manifest.check_room(files, self._folder[1])
+        manifest.check_room(self._files, self._folder[1])
 
     def write(self) -> None:
         """Returns once the step is committed, or else raises on every rank."""
@@ -71,7 +71,8 @@ class FolderSave:
         operation.barrier()
         if is_leader:
             self._require_equal_copies(holders)
-            replacement.make_way(self._run, self._number, operation.note_progress)
+            with operation.staying_alive():
+                replacement.make_way(self._run, self._number)
             stack.enter_context(keeping_manifests([self._folder], are_folders=True))
             replacement.refuse_other_checkpoints(self._run, self._number)
             self._mark = step_files.mark(self._folder, holders)
@@ -81,6 +82,9 @@ class FolderSave:
         report: dict[str, tuple[int, str]] = {}
         for names in in_sending_order(task["sent"], self._folder[1].child):
             report.update(each_by_size(self._upload, names, self._size))
+        # A library's own background save may have gone on writing after the block.
+        for name, file in sorted(self._local.files().items() ^ self._files.items()):
+            raise still_written(name, file.path)
         operation.keep_alive()
         self._send("report", report)
         operation.barrier()
@@ -155,12 +159,7 @@ class FolderSave:
             if (file.size, file.stat.mtime_ns) == (size, mtime_ns):
                 return file
             file.close()
-        # A script would take a NotFoundError for a missing checkpoint.
-        raise errors.AbortedError(
-            f"{name!r} was changed or deleted after the block had ended, so step {self._number} "
-            "was not committed; finish writing within the block",
-            url=path,
-        )
+        raise still_written(name, path)
 
     def _commit(self) -> None:
         assert self._mark is not None

@@ -15,9 +15,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorquay.filesystems._core.caches import snapshot_folder
-from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.filesystems._core.temporary import is_temporary_name
 from tensorquay.filesystems._folders import manifest
+from tensorquay.filesystems._folders.snapshots.api import cache_for_steps
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._error_mapping import as_error
 
@@ -48,7 +48,7 @@ class LocalFolder:
         self.path = path
 
     def files(self) -> dict[str, LocalFile]:
-        """By relative path. Manifests and the temporary files of writers are left out."""
+        """By relative path. Manifests are left out."""
 
         def fail(cause: OSError) -> None:
             raise cause
@@ -59,10 +59,12 @@ class LocalFolder:
                 links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
                 for path in (os.path.join(folder, name) for name in (*names, *links)):
                     name = os.path.relpath(path, self.path).replace(os.sep, "/")
-                    if manifest.is_content(name):
+                    if not manifest.is_manifest(name):
                         found[name] = _describe(path, name)
         except errors.Error:
             raise
+        except FileNotFoundError as cause:
+            raise still_written(os.path.basename(cause.filename), cause.filename) from cause
         except OSError as cause:
             raise as_error(cause, cause.filename) from cause
         return found
@@ -81,15 +83,10 @@ class LocalFolder:
     def _create(self, scheme: str, within: str | None) -> str:
         if within is not None:
             return self._create_in(os.path.join(os.path.abspath(within), _WITHIN))
-        settings = runtime.settings.cache_for(scheme)
-        if (disk := snapshot_folder(settings)) is not None:
-            try:
-                disk.prepare()
-                return self._create_in(os.path.join(os.path.abspath(disk.path), "staging"))
-            except OSError:
-                if settings.disk_dir:  # Otherwise the home folder may be read-only.
-                    raise
-        return tempfile.mkdtemp(prefix="tensorquay-")
+        if (disk := cache_for_steps(scheme)) is None:
+            return tempfile.mkdtemp(prefix="tensorquay-")
+        disk.prepare()
+        return self._create_in(os.path.join(os.path.abspath(disk.path), "staging"))
 
     def _create_in(self, parent: str) -> str:
         host = manifest.digest_of(socket.gethostname())
@@ -105,7 +102,18 @@ class LocalFolder:
         return top
 
 
+def still_written(name: str, path: str) -> errors.AbortedError:
+    """It is no NotFoundError, which a script would take for a missing checkpoint."""
+    return errors.AbortedError(
+        f"{name!r} was written, changed or deleted after the block had ended, so the step was not "
+        "committed; close every file and wait for every background save within the block",
+        url=path,
+    )
+
+
 def _describe(path: str, name: str) -> LocalFile:
+    if is_temporary_name(os.path.basename(path)) or not os.path.lexists(path):
+        raise still_written(name, path)
     try:
         name.encode()
     except UnicodeEncodeError:

@@ -28,6 +28,7 @@ from tensorquay.tensor_io._model.index import METRICS_KEY
 from tensorquay.tensor_io._model.names import Names
 from tensorquay.tensor_io._model.progress import ProgressOption
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
+from tensorquay.tensor_io._ranks.joint_save import JointSave
 from tensorquay.tensor_io._ranks.planning import check_replicas
 from tensorquay.tensor_io._run import replacement, rewinding
 from tensorquay.tensor_io._run.folder_save import FolderSave
@@ -37,7 +38,7 @@ from tensorquay.tensor_io._run.retention import Retention, whole_number
 from tensorquay.tensor_io._run.step_readers import load_step, snapshot_step
 from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step, checked_metrics
 from tensorquay.tensor_io._run.upkeep import Upkeep
-from tensorquay.tensor_io._write.background import SaveQueue
+from tensorquay.tensor_io._write.background import SaveQueue, finish_saves_under
 from tensorquay.tensor_io._write.target import Target, checked_chunk
 
 _MOST_LOOKS = 5
@@ -135,11 +136,14 @@ class CheckpointManager:
         step holds the files of all.
         """
         if self._coordinator is None and job_size() > 1 and os.environ.get("RANK") != "0":
-            warnings.warn(
-                f"{self._run.folder}: this job has {job_size()} ranks, but the manager has no "
-                "coordinator=, so each rank's folder replaces the others'; pass one on every rank",
-                stacklevel=2,
+            problem = (
+                f"this job has {job_size()} ranks, but the manager has no coordinator=, so each "
+                "rank's folder would replace the others'. Pass one on every rank, such as "
+                "tensorquay.integrations.torch.coordinator(), or save on rank 0 only"
             )
+            if "RANK" in os.environ:
+                raise errors.InvalidArgumentError(problem, url=str(self._run.folder))
+            warnings.warn(f"{self._run.folder}: {problem}", stacklevel=2)  # It may be rank 0.
         return self._folder(step, metrics, background)
 
     def wait(self) -> None:
@@ -258,8 +262,8 @@ class CheckpointManager:
     def snapshot(self, step: int | None = None, *, fallback: bool = False) -> str:
         """The path of a verified, read-only local copy of a step, the latest by default.
 
-        It stays at least until this process takes another snapshot of the run. A damaged step and
-        `fallback` are as for `load`.
+        This process holds its last three snapshots of a run, so that they are not evicted. A
+        damaged step and `fallback` are as for `load`.
         """
         with failing_together(self._coordinator):
             wanted = None if step is None else whole_number("step", step, 0)
@@ -288,13 +292,14 @@ class CheckpointManager:
                 self._checksum_chunk,
             )
         prepared = prepare_save(target, state, self._coordinator, self._replicas)
+        operation = prepared.operation if isinstance(prepared, JointSave) else None
         if metrics is not None:
             prepared.annotations = {**prepared.annotations, METRICS_KEY: compact_json(checked)}
 
         def write() -> None:
             try:
                 if self._is_rank_0:
-                    replacement.make_way_for_tensors(self._run, number, lambda: None)
+                    replacement.make_way_for_tensors(self._run, number, operation)
             except BaseException as error:
                 prepared.abandon(error)
                 raise
@@ -318,7 +323,8 @@ class CheckpointManager:
             local = LocalFolder(self._run.folder.scheme, within)
             stack.callback(local.remove)
             yield local.path
-            save = FolderSave(self._run, number, local.files(), checked, self._replicas, operation)
+            finish_saves_under(local.path)
+            save = FolderSave(self._run, number, local, checked, self._replicas, operation)
 
             def write() -> None:
                 try:

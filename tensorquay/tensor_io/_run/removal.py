@@ -54,9 +54,9 @@ def delete_committed(run: Run, step: Step, contents: Contents | None) -> None:
 
 
 def discard_unfinished(run: Run, folder: Location, *, only_if_deleting: bool = False) -> bool:
-    """False if the folder holds no unfinished folder step."""
+    """False if the folder holds no unfinished folder step, nor a copy of a part of one."""
     found, _ = step_files.read_manifest(at := run.at(folder)) or (None, None)
-    if found is None or not found.is_unfinished_step:
+    if found is None or not found.is_part_of_step:
         return False
     if (found.step or {}).get("deleting") or not only_if_deleting:
         with keeping_manifests([at], are_folders=True, deleting=True):

@@ -4,7 +4,7 @@ A folder step's files have the user's names, so the new ones cannot lie beside t
 step is therefore copied to `step-N.old`, where readers find it until the new one is committed.
 """
 
-from collections.abc import Callable
+from contextlib import nullcontext
 
 from tensorquay.filesystems._folders import manifest, transfer
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, marks_checkpoint
@@ -14,11 +14,12 @@ from tensorquay.filesystems._folders.trees import each_by_size
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.tensor_io._formats.folder.commit import read_committed
+from tensorquay.tensor_io._ranks.coordinator import Operation
 from tensorquay.tensor_io._run import removal, step_files
 from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
 
 
-def make_way_for_tensors(run: Run, number: int, note_progress: Callable[[], None]) -> None:
+def make_way_for_tensors(run: Run, number: int, operation: Operation | None) -> None:
     """A tensor step replaces another by itself, so only a folder step has to go."""
     try:
         found = step_files.read_manifest(run.at(run.step_folder(number)))
@@ -30,10 +31,11 @@ def make_way_for_tensors(run: Run, number: int, note_progress: Callable[[], None
         step = run.find_in(run.step_folder(number), number)
         if step is None or not step.is_folder_step:
             return
-    make_way(run, number, note_progress)
+    with operation.staying_alive() if operation else nullcontext():
+        make_way(run, number)
 
 
-def make_way(run: Run, number: int, note_progress: Callable[[], None]) -> None:
+def make_way(run: Run, number: int) -> None:
     """Leaves nothing of an earlier step or attempt in the step's own folder."""
     folder = run.step_folder(number)
     if (step := run.find_in(folder, number)) is None:
@@ -52,7 +54,7 @@ def make_way(run: Run, number: int, note_progress: Callable[[], None]) -> None:
             read_committed(step.index_file, run.storage_options)  # It refuses another tool's.
         contents = run.contents(step)
         if contents is not None:
-            _copy_aside(run, step, contents.files.names, note_progress)
+            _copy_aside(run, step, contents.files.names)
         removal.delete_committed(run, step, contents)
 
 
@@ -85,27 +87,31 @@ def drop_old_copy(run: Run, number: int) -> None:
             )
 
 
-def _copy_aside(
-    run: Run, step: Step, names: tuple[str, ...], note_progress: Callable[[], None]
-) -> None:
+def _copy_aside(run: Run, step: Step, names: tuple[str, ...]) -> None:
     """Makes hard links on a local disk, and has a store copy within itself."""
     source, target = run.at(step.folder), run.at(run.old_copy(step.number))
     removal.clear(run, target[1], step.number)
     run.old_copies.add(step.number)
 
     def copy(name: str) -> None:
-        note_progress()
-        transfer.link_or_copy(inside(source, name), inside(target, name), lambda _: note_progress())
+        transfer.link_or_copy(inside(source, name), inside(target, name), lambda count: None)
 
     # A damaged step is copied as it is.
     stats = step_files.list_files(source, names)
     present = [name for name in names if name in stats]
+    needed = [step.index_file.name, *present]
     with keeping_manifests([target], are_folders=True):
         if step.manifest is not None:
             step_files.mark(target, names)
-        step_files.make_folders(target, [step.index_file.name, *present])
+        step_files.make_folders(target, needed)
         each_by_size(copy, present, lambda name: stats[name].size)
         if step.manifest is None:
             copy(step.index_file.name)
         else:
             manifest.write(target, step.manifest)
+    if not step_files.list_files(target, needed).keys() >= set(needed):
+        raise errors.AbortedError(
+            f"the copy of step {step.number} was deleted as it was made, as by `tensorquay gc`, "
+            "so the step was not replaced",
+            url=str(target[1]),
+        )

@@ -181,7 +181,7 @@ class Run:
             return Step(number, file, FileStat(), problem=error)
         if found is None or found[0].step is None:
             return indexed
-        return None if found[0].is_unfinished else Step(number, file, found[1], found[0])
+        return None if found[0].is_part_of_step else Step(number, file, found[1], found[0])
 
     def _find_by_index(self, folder: Location, number: int) -> Step | None:
         backend = runtime.backend(self.folder.scheme, self.storage_options)

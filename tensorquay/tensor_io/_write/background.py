@@ -141,6 +141,14 @@ def wait_for_saves_to(target: Target, coordinator: object = None) -> None:
                 save._wait()
 
 
+def finish_saves_under(folder: str) -> None:
+    """Waits for background saves into a local folder, and raises a failure that nobody has seen."""
+    top = os.path.join(os.path.realpath(folder), "")
+    saves = [it for it in _process.unsettled.copy() if os.path.join(it._place, "").startswith(top)]
+    for error in list(filter(None, (save.exception() for save in saves))):
+        raise error
+
+
 def _place_of(target: Target) -> str:
     """The target's path without its scheme and options, since several may reach one storage."""
     scheme, path = target.location

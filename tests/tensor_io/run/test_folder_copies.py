@@ -9,8 +9,10 @@ import tensorquay as tq
 from tests.support import command
 from tests.support.folder_steps import cache_home as cache_home
 from tests.support.folder_steps import save, save_tensors, versions
+from tests.support.mirrors import put
 from tests.support.mirrors import quick as quick
 from tests.support.saves import root as root
+from tests.support.saves import version_of
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "folder-steps-v1"
 
@@ -61,10 +63,28 @@ def test_a_sync_into_a_run_leaves_its_own_steps_as_they_are(tmp_path):
     assert sorted(path.name for path in url.iterdir())[:-1] == ["step-00000009"]
 
 
-def test_a_part_of_a_step_is_no_step(tmp_path):
-    save(tq.CheckpointManager(tmp_path / "run"), 1, 1)
-    tq.sync(tmp_path / "run", tmp_path / "mirror", include="*/config.json")
-    assert tq.CheckpointManager(tmp_path / "mirror").steps() == []
+@pytest.mark.parametrize("then", ["sync", save, save_tensors])
+def test_a_part_of_a_step_is_no_step_though_it_has_an_index(tmp_path, then):
+    save(run := tq.CheckpointManager(tmp_path / "run"), 1, 1)
+    tq.sync(tmp_path / "run", url := tmp_path / "mirror", exclude="*.pkl")
+    assert command.run("gc", url, "--older-than", "0", "--delete").exit_code == 0
+    mirror = tq.CheckpointManager(url)
+    assert (mirror.steps(), is_verified(url)) == ([], True)
+    assert version_of(tq.load(url / "step-00000001")) == 1
+    tq.sync(url, tmp_path / "run")
+    assert versions(run) == {1: 1}
+    tq.sync(tmp_path / "run", url) if then == "sync" else then(mirror, 1, 1)
+    assert versions(mirror) == {1: 1}
+
+
+@pytest.mark.parametrize("slash", ["", "/"])
+def test_a_sync_of_other_files_into_a_step_is_refused(tmp_path, slash):
+    save(run := tq.CheckpointManager(tmp_path / "run"), 1, 1)
+    put(tmp_path / "more", {"step-00000001/notes.txt": b"mine"})
+    for below in "", "/step-00000001":
+        with pytest.raises(tq.FailedPreconditionError, match="would be none after the sync"):
+            tq.sync(f"{tmp_path}/more{below}", f"{tmp_path}/run{below}{slash}")
+    assert versions(run) == {1: 1}
 
 
 def test_a_mirror_on_a_web_server_gives_its_folder_steps(http_server, tmp_path):

@@ -2,15 +2,16 @@
 
 import itertools
 import os
+import threading
 
 import pytest
 
 import tensorquay as tq
 from tests.support.folder_steps import cache_home as cache_home
-from tests.support.folder_steps import files, save, version_in, versions
+from tests.support.folder_steps import files, save, save_tensors, version_in, versions
 from tests.support.mirrors import put, tree
 from tests.support.mirrors import quick as quick
-from tests.support.saves import flip_last_byte, hooked, version_of
+from tests.support.saves import PATIENCE, flip_last_byte, hooked, version_of
 from tests.support.saves import root as root
 from tests.tensor_io.ranks.threads import World, outcomes
 
@@ -114,6 +115,27 @@ def test_a_rank_that_stalls_at_any_message_leaves_the_old_step_or_the_new(tmp_pa
         if not stalls:
             break
     assert seen == {1, 2}
+
+
+@pytest.mark.parametrize("kind", [save, save_tensors])
+def test_rank_0_shows_signs_of_life_during_a_long_copy_of_the_old_step(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("tensorquay.tensor_io._ranks.coordinator._KEEP_ALIVE_SECONDS", 0.001)
+    save(run := tq.CheckpointManager(tmp_path), 1, 1)
+    pulse, heard = threading.Event(), []
+
+    def listen(rank, method, key, *arguments):
+        if (rank, method) == (0, "add") and key.endswith("pulse"):
+            pulse.set()
+
+    def copy_slowly(call, proceed):
+        if call.operation == "copy_file" and call.path.endswith("latest"):
+            pulse.clear()
+            heard.append(pulse.wait(PATIENCE))
+        return proceed()
+
+    url = hooked(tmp_path, copy_slowly)
+    World(2, listen).outcomes(lambda c: kind(tq.CheckpointManager(url, coordinator=c), 1, 2))
+    assert (heard, versions(run)) == ([True], {1: 2})
 
 
 def test_all_ranks_hear_of_damage_and_fall_back_together(tmp_path):

@@ -5,12 +5,14 @@ import math
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorquay as tq
+from tensorquay.tensor_io._write import background
 from tests.support import command
 from tests.support.folder_steps import cache_home as cache_home
 from tests.support.folder_steps import files, save, save_tensors, version_in, versions
@@ -233,15 +235,26 @@ def test_a_snapshot_that_a_save_overtakes_is_never_a_mix(tmp_path):
     assert version_in(tq.CheckpointManager(hooked(tmp_path, overtake)).snapshot()) == 2
 
 
-def test_snapshots_of_old_steps_make_room_for_new_ones(tmp_path, cache_home):
-    tq.configure(cache={"disk_max_bytes": "3MiB", "disk_min_free": 0})
-    for step in range(4):
-        with tq.CheckpointManager(tmp_path).folder(step) as path:
-            put(path, written := {"weights": os.urandom(2 << 20)})
-        assert tree(tq.CheckpointManager(tmp_path).snapshot()) == written
-    assert len(list(cache_home.glob("*/*/snapshots/*"))) == 1
+def test_a_process_holds_its_last_three_snapshots_of_a_run(tmp_path):
+    paths = []
+    for step in range(1, 5):
+        save(run := tq.CheckpointManager(tmp_path), step, step)
+        paths.append(run.snapshot())
     command.run("cache", "clear")
-    assert len(list(cache_home.glob("*/*/snapshots/*"))) == 1
+    assert (os.path.exists(paths[0]), list(map(version_in, paths[1:]))) == (False, [2, 3, 4])
+
+
+def test_old_snapshots_make_room_and_the_loss_of_the_previous_one_is_a_warning(tmp_path):
+    def snapshot(step, mebibytes):
+        with (run := tq.CheckpointManager(tmp_path)).folder(step) as path:
+            put(path, {"weights": bytes([step]) * (mebibytes << 20)})
+        return run.snapshot()
+
+    tq.configure(cache={"disk_max_bytes": "3MiB", "disk_min_free": 0})
+    paths = [snapshot(step, 1) for step in range(3)]
+    assert list(map(os.path.exists, paths)) == [False, True, True]
+    with pytest.warns(RuntimeWarning, match="previous snapshot was evicted"):
+        assert tree(snapshot(3, 2)) == {"weights": b"\3" * (2 << 20)}
 
 
 def test_only_a_limit_that_was_chosen_refuses_a_large_step(tmp_path, monkeypatch):
@@ -250,7 +263,9 @@ def test_only_a_limit_that_was_chosen_refuses_a_large_step(tmp_path, monkeypatch
     with pytest.raises(tq.ResourceExhaustedError, match="disk_max_bytes"):
         run.snapshot()
     monkeypatch.setattr("tensorquay.config._settings.CacheSettings.disk_max_bytes", 16 << 10)
-    assert version_in(run.snapshot()) == 1
+    save(other := tq.CheckpointManager(tmp_path / "other"), 1, 3)
+    save(run, 2, 2)
+    assert list(map(version_in, [run.snapshot(1), run.snapshot(2), other.snapshot()])) == [1, 2, 3]
 
 
 def test_load_takes_the_options_of_tq_load(tmp_path):
@@ -323,15 +338,16 @@ def test_the_next_folder_removes_what_a_kill_has_left_but_none_in_use(tmp_path, 
     assert (left.exists(), version_in(run.snapshot(2))) == (False, 2)
 
 
-def test_the_local_folder_lies_in_the_cache_folder_if_there_can_be_one(tmp_path, monkeypatch):
+def test_without_a_cache_folder_steps_go_through_the_temporary_one(tmp_path, monkeypatch):
     def place():
-        with tq.CheckpointManager(tmp_path / "run").folder(1) as path:
+        with (run := tq.CheckpointManager(tmp_path / "run")).folder(1) as path:
             put(path, files(1))
-        return Path(path)
+        return Path(os.path.commonpath([path, run.snapshot()]))
 
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert not place().exists()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    assert place().is_relative_to(tmp_path / "temporary")
     tq.configure(cache={"disk_dir": str(tmp_path / "big")})
     assert place().is_relative_to(tmp_path / "big")
 
@@ -350,11 +366,65 @@ def test_a_second_writer_of_a_step_stops_the_first(tmp_path):
     assert versions(tq.CheckpointManager(tmp_path)) == {1: 2}
 
 
-def test_ranks_without_a_coordinator_are_warned(tmp_path, monkeypatch):
+def test_without_a_coordinator_only_rank_0_may_save(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="no coordinator="):  # Nothing tells which rank this is.
+        save(run := tq.CheckpointManager(tmp_path), 1, 1)
+    monkeypatch.setenv("RANK", "0")
+    save(run, 1, 2)
     monkeypatch.setenv("RANK", "1")
-    with pytest.warns(UserWarning, match="no coordinator="):
-        save(tq.CheckpointManager(tmp_path), 1, 1)
+    with pytest.raises(tq.InvalidArgumentError, match="no coordinator="):
+        save(run, 1, 3)
+    assert versions(run) == {1: 2}
+
+
+class TestAWriterThatOutlivesTheBlock:
+    @pytest.mark.parametrize("name", ["config.json", "late.bin"])
+    def test_a_file_that_it_writes_during_the_upload_stops_the_commit(self, tmp_path, name):
+        def write_late(call, proceed):
+            if call.operation == "writable_file.close" and call.path.endswith("latest"):
+                Path(path, name).write_bytes(b"late")
+            return proceed()
+
+        save(run := tq.CheckpointManager(tmp_path), 1, 1)
+        with (
+            pytest.raises(tq.AbortedError, match=f"'{name}' was written"),
+            tq.CheckpointManager(hooked(tmp_path, write_late), keep=1).folder(2) as path,
+        ):
+            put(path, files(2))
+        assert versions(run) == {1: 1}
+
+    def test_an_open_file_of_ours_stops_it_too(self, tmp_path):
+        run = tq.CheckpointManager(tmp_path)
+        with pytest.raises(tq.AbortedError, match="close every file"), run.folder(1) as path:
+            file = tq.open(f"{path}/weights", "wb")
+        file.abort()
+        assert run.steps() == []
+
+    @pytest.mark.parametrize("error", [None, tq.ResourceExhaustedError("the disk is full")])
+    def test_a_background_save_of_ours_is_waited_for(self, tmp_path, monkeypatch, error):
+        gate, wait = Gate(error=error), background._Save.exception
+        monkeypatch.setattr(
+            background._Save, "exception", lambda it: gate.release.set() or wait(it)
+        )
+        run = tq.CheckpointManager(tmp_path)
+        with pytest.raises(type(error)) if error else nullcontext(), run.folder(1) as path:
+            put(path, {"notes.txt": b"first"})
+            tq.save_async(hooked(path, gate), state(1))
+        assert run.steps() == [] if error else version_of(run.load()) == 1
+
+
+def test_a_step_whose_copy_gc_has_taken_is_not_replaced(tmp_path):
+    def collect(call, proceed):
+        result = proceed()
+        if call.operation == "copy_file" and call.path.endswith("latest"):
+            os.remove(tmp_path / "step-00000001.old" / "latest")
+        return result
+
+    save(run := tq.CheckpointManager(tmp_path), 1, 1)
+    with pytest.raises(tq.AbortedError, match="was not replaced"):
+        save(tq.CheckpointManager(hooked(tmp_path, collect)), 1, 2)
+    assert versions(run) == {1: 1}
 
 
 def test_the_golden_run_is_read_and_is_what_is_written_today(tmp_path):

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import tempfile
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorquay.filesystems._core.caches import snapshot_folder
@@ -12,6 +14,7 @@ from tensorquay.plugin_api._errors import Error, FailedPreconditionError
 from tensorquay.plugin_api._location import Url
 
 if TYPE_CHECKING:
+    from tensorquay.cache._disk.folder import DiskFolder
     from tensorquay.filesystems._folders.snapshots.maker import Progress
 
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
@@ -31,6 +34,17 @@ def snapshot(
     return take(url, Selection(include, exclude), storage_options)
 
 
+def cache_for_steps(scheme: str) -> "DiskFolder | None":
+    """A job must save and resume in a container whose home folder is read-only too."""
+    disk = snapshot_folder(settings := runtime.settings.cache_for(scheme))
+    if disk is not None and not settings.disk_dir:
+        try:
+            disk.prepare()
+        except OSError:
+            return snapshot_folder(replace(settings, disk_dir=tempfile.gettempdir()))
+    return disk
+
+
 def take(
     url: Url,
     selection: Selection,
@@ -42,10 +56,14 @@ def take(
 ) -> str:
     """`lease` keeps it for so many seconds, in case this process ends before its user starts.
 
-    Of the snapshots of one `series`, this process holds only the last. The others can be evicted.
+    A `series` names a run, of whose snapshots this process holds only the last few.
     """
     source = runtime.resolve(url, storage_options)
-    if (disk := snapshot_folder(runtime.settings.cache_for(source[1].scheme))) is None:
+    scheme = source[1].scheme
+    disk = (
+        cache_for_steps(scheme) if series else snapshot_folder(runtime.settings.cache_for(scheme))
+    )
+    if disk is None:
         raise FailedPreconditionError(
             "snapshots need POSIX file locks, which this system lacks; "
             "use tq.sync to copy the folder to a place of your own",

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from tensorquay.cache._disk.folder import DiskFolder, backoff
 from tensorquay.cache._disk.records import Record, Records
-from tensorquay.cache._disk.snapshot import Snapshot, release
+from tensorquay.cache._disk.snapshot import Snapshot, kept_of, release
 from tensorquay.cache._disk.snapshot_blocks import note_copy
+from tensorquay.cache._disk.snapshot_file import SnapshotFile
 from tensorquay.config._settings import CacheSettings
 from tensorquay.filesystems._core import outage
 from tensorquay.filesystems._core.cancellation import check_cancelled
@@ -21,6 +22,7 @@ from tensorquay.filesystems._folders.selection import Selection
 from tensorquay.filesystems._folders.snapshots import download as downloads
 from tensorquay.filesystems._folders.transfer import Endpoint
 from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api import _warnings as warnings
 
 _MOST_TRIES = 5
 _BEAT_SECONDS = 0.1
@@ -97,20 +99,9 @@ class SnapshotMaker:
             return snapshot.keep(self._lease, self._series)
 
     def _fill(self, snapshot: Snapshot, contents: Contents) -> None:
-        settings = runtime.settings.cache_for(self._location.scheme)
         missing = downloads.reuse_what_is_on_disk(self._disk.snapshots, snapshot, self._advance)
         if missing:
-            most = settings.disk_max_bytes
-            if self._series is not None and most == CacheSettings.disk_max_bytes:
-                # A limit that nobody has chosen must not keep a large model from resuming.
-                most += sum(file.cost for file in snapshot.names)
-            limits = most, settings.disk_min_free
-            try:
-                snapshot.reserve(missing, *limits)
-            except errors.ResourceExhaustedError:
-                if self._series is None or not release(self._series):
-                    raise
-                snapshot.reserve(missing, *limits)
+            self._reserve(snapshot, missing)
         if self._progress is not None:
             self._progress.restart()
             self._progress.expect(sum(file.size for file in missing))
@@ -124,6 +115,27 @@ class SnapshotMaker:
             if not (is_vouched_for and len(contents.manifests) == 1):
                 contents.require_unchanged()
         snapshot.complete()
+
+    def _reserve(self, snapshot: Snapshot, files: list[SnapshotFile]) -> None:
+        """Gives up the earlier snapshots of its series, oldest first, only if it must."""
+        settings = runtime.settings.cache_for(self._location.scheme)
+        limits = settings.disk_max_bytes, settings.disk_min_free
+        # A limit that nobody has chosen must not keep a large model from resuming.
+        on_top = bool(self._series) and settings.disk_max_bytes == CacheSettings.disk_max_bytes
+        earlier = kept_of(self._series)
+        for path in earlier:
+            with suppress(errors.ResourceExhaustedError):
+                snapshot.reserve(files, *limits, on_top=on_top)
+                return
+            release(self._series, path)
+        snapshot.reserve(files, *limits, on_top=on_top)
+        if earlier:
+            warnings.warn(
+                f"two steps do not fit in {self._disk.path}, so the run's previous snapshot was "
+                "evicted and its path is no longer valid; see cache.disk_max_bytes and disk_dir",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _key(self, file: SourceFile) -> str:
         # A manifest's checksum can be forged, so one bucket's files never stand in for another's.
