@@ -8,8 +8,8 @@ import pytest
 import tensorquay as tq
 from tests.support import command
 from tests.support.folder_steps import cache_home as cache_home
-from tests.support.folder_steps import save, save_tensors, versions
-from tests.support.mirrors import put
+from tests.support.folder_steps import files, save, save_tensors, versions
+from tests.support.mirrors import manifest_of, put
 from tests.support.mirrors import quick as quick
 from tests.support.saves import root as root
 from tests.support.saves import version_of
@@ -28,14 +28,21 @@ def test_a_sync_takes_the_steps_and_leaves_unfinished_ones_out(root):
     assert (tq.sync(GOLDEN, url).copied, is_verified(url)) == ([], True)
 
 
-def test_a_copy_takes_the_steps_and_reports_unfinished_ones(root):
-    result = command.run("cp", "-r", GOLDEN, url := f"{root}/copy")
+def test_a_copy_takes_the_steps_and_reports_unfinished_ones(tmp_path):
+    result = command.run("cp", "-r", GOLDEN, url := tmp_path / "copy")
     assert (result.exit_code, result.stderr.count("this step is unfinished")) == (2, 2)
     assert versions(tq.CheckpointManager(url)) == {1: 1, 2: 2, 3: 3}
 
 
-def test_training_goes_on_in_a_mirror_and_keeps_it_true(root, tmp_path_factory):
-    tq.sync(GOLDEN, root)
+def test_a_save_into_a_mirror_on_a_store_is_listed_in_its_manifest(s3, tmp_path):
+    save(tq.CheckpointManager(tmp_path), 1, 1)
+    tq.sync(tmp_path, s3.url)
+    save(tq.CheckpointManager(s3.url, keep=1), 2, 2)
+    assert set(manifest_of(s3.url)["files"]) == {f"step-00000002/{name}" for name in files(2)}
+
+
+def test_training_goes_on_in_a_mirror_and_keeps_it_true(tmp_path, tmp_path_factory):
+    tq.sync(GOLDEN, root := tmp_path)
     run = tq.CheckpointManager(root, keep=2)
     for step, kind in (3, save), (4, save), (4, save_tensors), (5, save):
         kind(run, step, step)

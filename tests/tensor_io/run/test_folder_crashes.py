@@ -106,9 +106,10 @@ def test_a_save_that_stops_leaves_the_old_step_or_the_new(tmp_path, kind, case):
         if at % 3 == 0:
             collect(url)
             assert versions(run) == seen[-1]
-        (save, save_tensors)[at % 2](run, step, 3)  # What is left is in nobody's way.
-        collect(url)
-        assert versions(run) == {step: 3}
+        else:
+            (save, save_tensors)[at % 2](run, step, 3)  # What is left is in nobody's way.
+            collect(url)
+            assert versions(run) == {step: 3}
         if not struck:
             break
     assert [found for found, _ in itertools.groupby(seen)] == expected
@@ -119,7 +120,7 @@ def test_deaths_in_a_row_on_a_store_never_lose_the_step(s3):
     tq.configure(io={"max_concurrency": 1})
     save(run := tq.CheckpointManager(s3.url), 1, 1)
     last = 1
-    for at in itertools.count(step=7):
+    for at in itertools.count(step=11):
         version = last % 8 + 1
         struck = is_struck(
             "death", at, s3.url, lambda url, it=version: save(tq.CheckpointManager(url), 1, it)

@@ -109,19 +109,19 @@ def test_a_copy_of_a_snapshot_becomes_a_step_and_is_cleaned_up(tmp_path, cache_h
     assert (version_in(run.snapshot(2)), local_copies(cache_home)) == (1, [])
 
 
-def test_retention_and_the_commands_take_both_kinds_alike(root):
-    run = tq.CheckpointManager(root, keep=2, keep_every=4, best_metric="version")
+def test_retention_and_the_commands_take_both_kinds_alike(tmp_path):
+    run = tq.CheckpointManager(tmp_path, keep=2, keep_every=4, best_metric="version")
     for step, version in enumerate([1, 5, 6, 7, 8, 9, 2], start=1):
         (save if step % 2 else save_tensors)(run, step, version)
     assert (versions(run), run.best_step()) == ({1: 1, 4: 7, 6: 9, 7: 2}, 1)
-    assert len(tq.fs.listdir(root)) == 4
-    listed = json.loads(command.run("steps", root, "--json").stdout)
+    assert len(tq.fs.listdir(tmp_path)) == 4
+    listed = json.loads(command.run("steps", tmp_path, "--json").stdout)
     assert [it["metrics"]["version"] for it in listed] == [1, 7, 9, 2]
     assert listed[0]["size"] == sum(map(len, files(1).values()))
     assert all(it["saved"] for it in listed)
-    verified = json.loads(command.run("verify", root, "--json").stdout)
+    verified = json.loads(command.run("verify", tmp_path, "--json").stdout)
     assert [it["status"] for it in verified] == ["ok"] * 4
-    assert "Nothing to delete" in command.run("gc", root, "--older-than", "0").stdout
+    assert "Nothing to delete" in command.run("gc", tmp_path, "--older-than", "0").stdout
 
 
 def test_files_that_the_user_adds_to_a_step_are_no_part_of_it_and_stay(tmp_path):
@@ -150,8 +150,8 @@ def test_gc_and_verify_take_a_steps_files_as_they_are(tmp_path):
     assert tree(run.snapshot()) == written
 
 
-def test_load_takes_a_checkpoint_among_the_files_or_else_names_snapshot(root):
-    run = tq.CheckpointManager(root)
+def test_load_takes_a_checkpoint_among_the_files_or_else_names_snapshot(tmp_path):
+    run = tq.CheckpointManager(tmp_path)
     with run.folder(1) as path:
         tq.save(path, {"epoch": 3})
     with run.folder(2) as path:
@@ -193,7 +193,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("root", "damage"), [*(("local", it) for it in DAMAGE), ("s3", "flipped")], indirect=["root"]
+)
 def test_a_damaged_step_is_reported_as_load_reports_one(root, damage):
     run = tq.CheckpointManager(root)
     save(run, 1, 1)
