@@ -58,6 +58,8 @@ class Chosen:
     """The sort of object that was saved under a name. A FlatTree has exactly these names."""
     rank: int
     url: object
+    was_nested: bool = False
+    """Whether `names=` has flattened a tree."""
 
     @cached_property
     def kinds(self) -> Mapping[str, str]:
@@ -182,11 +184,12 @@ class Chosen:
 
         chosen = choose_names(self.entries, names, self.url, is_value)
         kinds = {name: self.saved_kinds[name] for name in chosen if name not in values}
+        flat = replace(self, saved_kinds=kinds, was_nested=type(self.tree) is not FlatTree)
         if not values:
-            return replace(self, tree=FlatTree(), saved_kinds=kinds)
+            return replace(flat, tree=FlatTree())
         nodes = {name: TensorRef(name, kind) for name, kind in kinds.items()} | values
         tree = {name: nodes[name] for name in chosen if nodes[name] is not ABSENT}
-        return replace(self, tree=tree, saved_kinds=kinds)
+        return replace(flat, tree=tree)
 
     def _with(self, tree: Any, olds: Mapping[str, str]) -> "Chosen":
         entries = {new: self.entries[old] for new, old in olds.items()}

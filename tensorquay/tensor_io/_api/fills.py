@@ -39,6 +39,7 @@ class Target:
             if is_meta(local):
                 raise TypeError("it is on the meta device; pass its module, or use like=") from None
             raise
+        self.is_divided = boxes is not None
         self.framework, self.dtype, self.nbytes = framework, have.dtype, have.nbytes
         self.shape = have.shape if shape is None else shape
         self.boxes: list[tuple[Shape, Any]] = [((), tensor)] if boxes is None else boxes

@@ -11,15 +11,16 @@ from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._api.chosen import Chosen, is_of_another_world, slashed
 from tensorquay.tensor_io._api.fills import Fills, MisfitError, Target
 from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches
+from tensorquay.tensor_io._api.optimizers import shard_optimizers
 from tensorquay.tensor_io._api.overlap import overlaps
-from tensorquay.tensor_io._frameworks import Placement, framework_of, job_size
+from tensorquay.tensor_io._frameworks import Placement, framework_of, is_dtensor
 from tensorquay.tensor_io._frameworks.stateful import (
     Commit,
-    is_fresh_optimizer_state,
+    is_optimizer_state,
     is_stateful,
     match_stateful,
 )
-from tensorquay.tensor_io._model.index import Entry, FlatTree, Shape, TensorRef
+from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
@@ -32,7 +33,7 @@ from tensorquay.tensor_io._model.tree import (
 from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._read.materialize import LoadOptions, warn_of_rank_parts
 from tensorquay.tensor_io._state.building import Builder
-from tensorquay.tensor_io._state.leaves import PerRank, is_divided
+from tensorquay.tensor_io._state.leaves import PerRank, is_divided, placement_of
 from tensorquay.tensor_io._state.storing import stored_form
 from tensorquay.tensor_io._state.templates import open_template
 
@@ -48,11 +49,12 @@ class Into(Matcher):
         self.device, self.dtype = options.device, options.dtype
         self.given: dict[str, Any] = {}
         """The tensors that are filled, by their stored names."""
+        self.divided: dict[str, Any] = {}
+        """Those of them of which this rank has a part."""
         self._targets: dict[str, tuple[Any, Hashable, bool]] = {}
         self._commits: list[Commit] = []
         self._objects: list[tuple[str, Any]] = []
         self._containers: list[str] = []
-        self._fresh_optimizers: list[str] = []
         self._tied: dict[str, Any] = {}
         """The targets that the file lacks, but that are filled through a tie."""
 
@@ -60,7 +62,7 @@ class Into(Matcher):
     def has_objects(self) -> bool:
         return bool(self._objects)
 
-    def match(self, into: Any, fills: Fills, *, strict: bool, world_size: int) -> Make:
+    def match(self, into: Any, fills: Fills, *, strict: bool) -> Make:
         self.add_tree("", into)
         in_trees = list(self._targets)
         self._commits = match_stateful(list(self._objects), self)
@@ -68,13 +70,13 @@ class Into(Matcher):
         for name, other in overlaps(fills.footprints):
             shared = "its elements share memory" if name == other else f"it overlaps {other!r}"
             self.refuse(name, f"{shared}, so one value would overwrite another")
-        for name in self._fresh_optimizers:
-            self._check_fresh_optimizer(name, world_size)
         self.expect_only_claimed(self._beside(in_trees))
         for name in self._containers:
             self.expect_only_claimed(self._inside(name))
+        sharded = {name: placement_of(it) for name, it in self.divided.items() if is_dtensor(it)}
+        shard_optimizers(self, dict.fromkeys(self.given) | sharded)
         self.conclude("filled", strict=strict)
-        if any(map(is_divided, self.given.values())):
+        if self.divided:
             fills.plan.skip_other_ranks_rows(fills.box_sizes)
         warn_of_rank_parts(self.chosen.entries, self.given)
         kept = self.chosen.without(self.left_out)
@@ -144,8 +146,8 @@ class Into(Matcher):
                 self._walk(node.value, (*path, self.chosen.rank))
         elif (children := self._children(node, name)) is not None:
             TREE_DEPTH.check(len(path) + 1)
-            if is_fresh_optimizer_state(node):
-                self._fresh_optimizers.append(name)
+            if is_optimizer_state(node) and not node["state"]:
+                self.fresh_optimizers.append(name)
             for key, item in children:
                 if type(item) not in BUILTIN_VALUES:
                     self._walk(item, (*path, key))
@@ -170,8 +172,10 @@ class Into(Matcher):
             return ((_stored_key(key), item) for key, item in node.items())
         if is_stateful(node):
             return None
-        # An object is entered if one was saved. A registered type may give copies of its tensors.
-        template = open_template(node) if type(self.chosen.node(name)) is Instance else None
+        # An object is entered if fields were saved. A registered type may give copies of tensors.
+        stored, is_tuple = self.chosen.node(name), isinstance(node, tuple)
+        has_fields = type(stored) is Instance or (isinstance(stored, dict) and not is_tuple)
+        template = open_template(node) if has_fields else None
         if template is not None and template.children is not None and not template.is_registered:
             return template.children.items()
         return enumerate(node) if isinstance(node, list | tuple) else None
@@ -214,10 +218,12 @@ class Into(Matcher):
         if found in self.given:
             raise TypeError(f"another tensor is filled from {found!r} too")
         self.given[found] = fills.add(name, target, self.chosen.entries[found])
+        if target.is_divided:
+            self.divided[found] = target.tensor
 
     def _beside(self, names: Iterable[str]) -> Iterable[str]:
         """The tensors of the containers in `into=`. A container left out whole is loaded anew."""
-        if type(self.chosen.tree) is FlatTree:
+        if type(self.chosen.tree) is FlatTree and not self.chosen.was_nested:
             return self.chosen.kinds
         containers = {name.rpartition("/")[0] for name in names}
         return (name for name in self.chosen.kinds if name.rpartition("/")[0] in containers)
@@ -227,22 +233,6 @@ class Into(Matcher):
             return () if self.chosen.node(found) == {} else self.chosen.leaves(found)
         prefix = f"{slashed(name)}/"
         return (leaf for leaf in self.chosen.leaves() if slashed(leaf).startswith(prefix))
-
-    def _check_fresh_optimizer(self, name: str, world_size: int) -> None:
-        """Its state would be loaded whole, and its next step would mix that with DTensors."""
-        stored = tensor_refs(self.chosen.node(f"{name}/state" if name else "state"))
-        entries = [self.chosen.entries[ref.name] for ref in stored]
-        divided, whole = set[Shape](), set[Shape]()
-        for stored_name, tensor in self.given.items():
-            (divided if is_divided(tensor) else whole).add(self.chosen.entries[stored_name].shape)
-        are_several = max(world_size, job_size()) > 1
-        was_divided = {it.shape for it in entries if len(it.pieces) > 1 and are_several}
-        if was_divided - whole or divided & {entry.shape for entry in entries if entry.shape}:
-            self.refuse(
-                name,
-                "this optimizer has taken no step, so its state_dict() does not say how to shard "
-                "its state; pass the optimizer itself",
-            )
 
 
 def _stored_key(key: Any) -> Any:

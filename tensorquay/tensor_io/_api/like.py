@@ -9,14 +9,16 @@ import numpy as np
 
 from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, is_of_another_world
 from tensorquay.tensor_io._api.matching import Make, Matcher, Mismatches, misfit
+from tensorquay.tensor_io._api.optimizers import shard_optimizers
 from tensorquay.tensor_io._api.renaming import items_of
 from tensorquay.tensor_io._frameworks import (
     Placement,
     counter_placement,
     framework_for,
+    is_dtensor,
     template_framework_of,
 )
-from tensorquay.tensor_io._frameworks.stateful import is_fresh_optimizer_state, is_stateful, tie_of
+from tensorquay.tensor_io._frameworks.stateful import is_optimizer_state, is_stateful, tie_of
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH
@@ -42,6 +44,7 @@ class Like(Matcher):
         super().__init__(chosen, mismatches, options, "like=")
         self._stored_ties: dict[Any, TensorRef] = {}
         self._absent: list[tuple[str, Any]] = []
+        self._targets: dict[str, Placement | None] = {}
 
     def match(self, template: Any, *, strict: bool) -> Make:
         make = self._visit(template, ())
@@ -49,6 +52,7 @@ class Like(Matcher):
             if tie not in self._stored_ties:
                 self.miss(name)
         self.expect_only_claimed(self.chosen.leaves())
+        shard_optimizers(self, self._targets)
         self.conclude("loaded", strict=strict)
         return make
 
@@ -97,7 +101,7 @@ class Like(Matcher):
         inner = unwrapped(stored)
         is_scalar = type(inner) is TensorRef and not self.chosen.entries[inner.name].shape
         if is_scalar and inner is stored:
-            entry, kind = self.chosen.entries[inner.name], self._options.kind_for(inner.kind)
+            entry, kind = self.chosen.entries[inner.name], self.options.kind_for(inner.kind)
             if placement := counter_placement(node, entry, kind):
                 self.placements.setdefault(inner.name, placement)
         if node is None or is_scalar or isinstance(inner, RankValues) or not tensor_refs(inner):
@@ -142,8 +146,8 @@ class Like(Matcher):
                 return self._value(node, stored, name, path)
             problem = f"it is a {type(node).__name__}, and the stored one is a single value"
             return self._keep(node, name, problem)
-        if is_fresh_optimizer_state(node) and tensor_refs(stored):
-            self.refuse(name, "this optimizer has taken no step; pass the optimizer as into=")
+        if is_optimizer_state(node) and not node["state"] and tensor_refs(stored):
+            self.fresh_optimizers.append(name)
             return self._take(stored, name, path)
         grows = stored is not ABSENT and _may_grow(node, template, stored, is_root=not path)
         if stored is not ABSENT and not items_of(stored):  # Its values have no names to claim.
@@ -165,8 +169,8 @@ class Like(Matcher):
         )
 
     def _tensor(self, leaf: Any, placement: Placement, stored: Any, name: str) -> Make:
-        if self._options.dtype is not None and dtypes.is_floating(placement.dtype):
-            placement = placement._replace(dtype=self._options.dtype)
+        if self.options.dtype is not None and dtypes.is_floating(placement.dtype):
+            placement = placement._replace(dtype=self.options.dtype)
         tie = tie_of(leaf)
 
         def wrapped(tensor: Any) -> Any:
@@ -181,7 +185,7 @@ class Like(Matcher):
             if placement.shape or (scalar := _as_scalar(stored, placement.dtype)) is None:
                 problem = f"it is {placement.dtype} {placement.shape}, which cannot hold the "
                 return self._keep(leaf, name, f"{problem}stored {type(stored).__name__}")
-            device = self._options.device if placement.device is None else placement.device
+            device = self.options.device if placement.device is None else placement.device
             return lambda builder: wrapped(_made(name, scalar, placement.kind, device))
         (entry := self.chosen.entries[stored.name]).require_readable()
         if placement.shape != entry.shape or not _may_cast(entry.dtype, placement.dtype):
@@ -190,6 +194,7 @@ class Like(Matcher):
         if stored.name in self.placements:
             self.refuse(name, f"another tensor is made from {stored.name!r} too")
         self.placements[stored.name], self.wanted[stored.name] = placement, stored.kind
+        self._targets[stored.name] = placement if is_dtensor(leaf) else None
         if tie is not None:
             self._stored_ties.setdefault(tie, stored)
         return lambda builder: wrapped(builder.build(stored))

@@ -24,7 +24,6 @@ from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
 from tensorquay.tensor_io._state.building import Builder
-from tensorquay.tensor_io._state.leaves import is_divided
 
 _MOST_LOADS = 5
 
@@ -109,7 +108,7 @@ def load(
             placements: dict[str, Placement] = {}
             if into is not None:
                 targets = Into(chosen, mismatches, options)
-                make = targets.match(into, fills, strict=strict, world_size=operation.world_size)
+                make = targets.match(into, fills, strict=strict)
                 wanted, placements, given = targets.wanted, targets.placements, targets.given
                 for name in wanted:
                     chosen.entries[name].require_readable()
@@ -131,7 +130,7 @@ def load(
                 mapped=MappedFiles(source, verify=bool(verify)) if mmap else None,
                 progress=reporter,
                 # Bypass the block cache for boxes: its blocks would hold other ranks' rows too.
-                bulk=any(map(is_divided, given.values())),
+                bulk=into is not None and bool(targets.divided),
             )
             operation.barrier()
         tensors.update(given)

@@ -89,7 +89,7 @@ class Matcher:
     def __init__(
         self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions, option: str
     ) -> None:
-        self.chosen, self._mismatches, self._options = chosen, mismatches, options
+        self.chosen, self._mismatches, self.options = chosen, mismatches, options
         self._option = option
         self.wanted: dict[str, str] = {}
         """The tensors to make, each with the sort of object that was saved."""
@@ -99,6 +99,7 @@ class Matcher:
         """The stored leaves that have a place to go, even one that they do not fit."""
         self.left_out: set[str] = set()
         """The stored leaves that are not loaded."""
+        self.fresh_optimizers: list[str] = []
 
     def find(self, name: str) -> str | None:
         """The stored name: `name` itself, or else the only one that differs in dots for slashes."""
@@ -128,7 +129,9 @@ class Matcher:
 
     def miss(self, name: str) -> None:
         reason = "it is not in the checkpoint"
-        if name in self.chosen.entries:
+        if self.chosen.was_nested and name not in self.chosen.entries:
+            reason = "it is not among the single values that names= chooses"
+        elif name in self.chosen.entries:
             reason = "names= leaves it out, or it is inside an object and needs names='*'"
         self._mismatches.note(self._mismatches.missing, name, reason)
 

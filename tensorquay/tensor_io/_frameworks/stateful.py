@@ -59,7 +59,7 @@ def match_stateful(objects: Sequence[tuple[str, Any]], targets: Targets) -> list
     """Takes each object with its name, which is empty for the whole state."""
     commits: list[Commit] = []
     if objects and "torch" in sys.modules:
-        commits, objects = _torch_state().match(objects, targets)
+        commits, objects = _torch("state").match(objects, targets)
     return commits + [_match_any(name, found, targets) for name, found in objects]
 
 
@@ -73,19 +73,26 @@ def is_meta(tensor: Any) -> bool:
 
 def tie_of(tensor: Any) -> Hashable:
     """Equal for tied tensors that have no address to compare: abstract ones, and empty parts."""
-    return cast(Hashable, _torch_state().tie_of(tensor)) if _is_torchs(tensor) else None
+    return cast(Hashable, _torch("meta").tie_of(tensor)) if _is_torchs(tensor) else None
 
 
-def is_fresh_optimizer_state(node: Any) -> bool:
-    """Whether `node` is the state dict of an optimizer that has not taken a step."""
+def is_optimizer_state(node: Any) -> bool:
+    """Whether `node` is the state dict of an optimizer. Its "state" is empty before any step."""
     is_optimizers = isinstance(node, dict) and node.keys() == {"state", "param_groups"}
-    return is_optimizers and isinstance(node["state"], dict) and not node["state"]
+    return is_optimizers and isinstance(node["state"], dict)
+
+
+def are_optimizers_sharded(stored: Any) -> set[bool]:
+    """For each fresh optimizer of this process that `stored` fits, whether it has DTensors."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return set()
+    return cast(set[bool], _torch("optimizers").are_sharded(stored))
 
 
 def _match_any(name: str, found: Any, targets: Targets) -> Commit:
     stored, state = targets.claim(name), found.state_dict()
     if targets.has(name):
-        if isinstance(state, dict) and not isinstance(stored, dict):
+        if isinstance(state, dict) and not _may_be_alike(state, stored):
             targets.mismatch(name, f"what is stored is not the state of a {type(found).__name__}")
         else:
             targets.add_tree(name, state)
@@ -100,5 +107,10 @@ def _match_any(name: str, found: Any, targets: Targets) -> Commit:
     return commit
 
 
-def _torch_state() -> Any:
-    return importlib.import_module(f"{__package__}.torch_state")
+def _may_be_alike(state: dict[Any, Any], stored: Any) -> bool:
+    """Keys come and go with use and with releases, but a disabled GradScaler saves none."""
+    return isinstance(stored, dict) and bool(stored or not state)
+
+
+def _torch(part: str) -> Any:
+    return importlib.import_module(f"{__package__}.torch_{part}")

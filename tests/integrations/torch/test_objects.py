@@ -1,5 +1,9 @@
 """Wrapped and sharded modules, and fresh optimizers, as the targets of a load under torchrun."""
 
+import gc
+import itertools
+import warnings
+
 import pytest
 
 import tensorquay as tq
@@ -51,19 +55,62 @@ def resume_in_every_way(url):
     assert [it.placements for it in weights.values()] == [it.placements for it in template.values()]
     assert gathered(weights) == gathered(tq.load(f"{url}/ddp/named", subtree="model"))
 
-    fresh = {name: part.state_dict() for name, part in build("fsdp", 2).items()}
-    before = gathered(fresh)
-    for saved, into in (
-        ("fsdp", fresh),
-        ("fsdp", {"optimizer": fresh["optimizer"]}),
-        ("ddp", fresh),
-    ):
+
+def resume_through_state_dicts(url):
+    """Each way gives the optimizer's state, for its own `load_state_dict`."""
+    c = tq.integrations.torch.coordinator()
+    ways = (
+        lambda model, optimizer: {"into": {"model": model, "optimizer": optimizer}},
+        lambda model, optimizer: {"into": {"model": model}},
+        lambda model, optimizer: {"like": {"model": model, "optimizer": optimizer}},
+        lambda model, optimizer: {"like": {"model": model, "optimizer": None}},
+    )
+    if dist.get_world_size() == 2:
+        saved = advance(build("fsdp", 1))
+        tq.save(f"{url}/pieces", saved, coordinator=c)
+        tq.save(f"{url}/whole", tq.load(f"{url}/pieces"), coordinator=c)
+    tq.load(f"{url}/pieces", into=(unbroken := build("fsdp", 2)), coordinator=c)
+    expected = gathered(advance(unbroken))
+    for saved, way in itertools.product(("pieces", "whole"), ways):
+        resumed = build("fsdp", 3)
+        options = way(*(part.state_dict() for part in resumed.values()))
+        for name, state in tq.load(f"{url}/{saved}", coordinator=c, **options).items():
+            resumed[name].load_state_dict(state)
+        assert gathered(advance(resumed)) == expected, (saved, list(options))
+
+    # Without the model, only the optimizer's own parameters tell whether whole tensors will do.
+    plain = build("ddp", 2)["optimizer"]
+    loaded = tq.load(f"{url}/pieces", subtree="optimizer", into=plain.state_dict(), coordinator=c)
+    assert gathered(loaded) == gathered(tq.load(f"{url}/whole", subtree="optimizer"))
+    sharded = build("fsdp", 2)["optimizer"]
+    with pytest.warns(UserWarning, match="pass the optimizer itself"):
+        tq.load(f"{url}/whole", subtree="optimizer", into=sharded.state_dict())
+    del plain
+    gc.collect()
+    for saved, option in itertools.product(("pieces", "whole"), ("into", "like")):
         with pytest.raises(tq.InvalidArgumentError, match="pass the optimizer itself"):
-            tq.load(f"{url}/{saved}/named", into=into, strict=False, coordinator=c)
-    with pytest.raises(tq.InvalidArgumentError, match="pass the optimizer itself"):
-        tq.load(f"{url}/fsdp/numbered", subtree="optimizer", into=fresh["optimizer"])
-    return gathered(fresh) == before
+            tq.load(f"{url}/{saved}", subtree="optimizer", **{option: sharded.state_dict()})
+
+    # Two parameters of one shape, sharded in two ways: a name tells them apart, a number does not.
+    cuts = {"a": [models.Shard(0)], "b": [models.Shard(1)]}
+    model = {k: models.distribute_tensor(torch.zeros(6, 6), models.line(), cuts[k]) for k in cuts}
+    for keys in (["a", "b"], [0, 1]):
+        state = {key: {"sum": torch.ones(6, 6)} for key in keys}
+        saved = {"state": state, "param_groups": [{"params": keys}]}
+        weights = {key: torch.ones(6, 6) for key in cuts}
+        tq.save(f"{url}/square", {"model": weights, "optimizer": saved}, coordinator=c)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            state = tq.load(f"{url}/square", into={"model": model})["optimizer"]["state"]
+        got = [list(getattr(it["sum"], "placements", ())) for it in state.values()]
+        assert got == ([[], []] if 0 in keys else list(cuts.values()))
+        assert sum("pass the optimizer itself" in str(it.message) for it in seen) == (0 in keys)
 
 
 def test_a_fresh_model_and_optimizer_go_on_bit_identical(torchrun, tmp_path):
-    assert torchrun(2, resume_in_every_way, tmp_path) == [True, True]
+    torchrun(2, resume_in_every_way, tmp_path)
+
+
+def test_the_state_of_a_fresh_optimizer_is_sharded_or_refused(torchrun, tmp_path):
+    for size in (2, 1):
+        torchrun(size, resume_through_state_dicts, tmp_path)

@@ -1,6 +1,7 @@
 """`into=` a torch module, an optimizer, or anything else with `load_state_dict`."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 
@@ -143,14 +144,49 @@ def test_buffers_that_stay_on_the_meta_device_are_named():
         tq.load(URL, into=nn.Linear(2, 2, device="meta").state_dict())
 
 
+def test_a_meta_module_computes_the_buffers_that_its_reset_parameters_sets():
+    class Rotary(nn.Linear):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.weight, self.bias = nn.Parameter(torch.empty(2, 2)), None
+            for name in ("filled", "replaced", "halved", "random"):
+                self.register_buffer(name, torch.ones(3), persistent=False)
+            self.reset_parameters()
+
+        def reset_parameters(self):
+            super().reset_parameters()
+            self.filled.copy_(torch.arange(3))
+            self.replaced = torch.full((3,), 7.0)
+            self.halved.div_(2)
+            self.random.normal_()
+
+    tq.save(URL, (saved := nn.Sequential(Rotary())).state_dict())
+    fresh, generator = on("meta", lambda: nn.Sequential(Rotary())), torch.get_rng_state()
+    with pytest.warns(UserWarning, match="^'0.halved', '0.random' stay on the meta device"):
+        tq.load(URL, into=fresh)
+    same_state(fresh, saved)
+    assert (fresh[0].filled.tolist(), fresh[0].replaced.tolist()) == ([0, 1, 2], [7] * 3)
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
 def test_copies_that_the_module_does_not_take_back_are_an_error():
     class OneWay(nn.Linear):
         def state_dict(self):
             return {"w": self.weight.detach().clone(), "b": self.bias.detach()}
 
-    tq.save(URL, OneWay(2, 2).state_dict())
-    with pytest.raises(tq.FailedPreconditionError, match="copies of 'w', and"):
-        tq.load(URL, into=OneWay(2, 2))
+    def take_back(module, state, *_):
+        state["weight"] = state.pop("w")
+
+    tq.save(URL, (saved := OneWay(2, 2)).state_dict())
+    with pytest.raises(tq.InvalidArgumentError, match=r"'w': state_dict\(\) gives a copy"):
+        tq.load(URL, into=(fresh := OneWay(2, 2)))
+    assert not torch.equal(fresh.bias, saved.bias)
+    fresh.register_load_state_dict_pre_hook(lambda *_: None)
+    with pytest.raises(tq.FailedPreconditionError, match="'w' stay unfilled"):
+        tq.load(URL, into=fresh)
+    fresh.register_load_state_dict_pre_hook(take_back)
+    tq.load(URL, into=fresh)
+    same_state(fresh, saved)
 
 
 @pytest.mark.parametrize(
@@ -214,17 +250,59 @@ def test_training_goes_on_bit_identical(tmp_path, kind, start, how):
     assert_same(advance(resumed)["model"], advance(unbroken)["model"])
 
 
-def test_an_optimizer_that_was_saved_by_names_may_have_its_parameters_in_another_order():
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_optimizer_that_was_saved_by_names_may_have_its_parameters_in_another_order(is_wrapped):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
     unbroken, model = trainer("AdamW"), Net()
     state = advance(unbroken)
     state["optimizer"] = get_optimizer_state_dict(unbroken["model"], unbroken["optimizer"])
     tq.save(URL, state)
+    if is_wrapped:
+        model.embed = checkpoint_wrapper(model.embed)
     optimizer = torch.optim.AdamW(list(model.parameters())[::-1])
     tq.load(URL, into={"optimizer": optimizer, "model": model})
     train(model, optimizer)
-    assert_same(model.state_dict(), advance(unbroken)["model"])
+    assert_same(dict(model.state_dict()), dict(advance(unbroken)["model"]))
+
+
+def test_an_optimizers_state_is_never_given_to_other_parameters_or_to_none():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    def build(*groups):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+        weights = [{"params": [model[at].weight for at in group]} for group in groups]
+        return {"model": model, "optimizer": torch.optim.Adam(weights)}
+
+    model, optimizer = build([0, 1], [2]).values()
+    state = {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer)}
+    tq.save(URL, state)
+    with pytest.raises(tq.InvalidArgumentError, match="is not the stored group"):
+        tq.load(URL, into=build([0, 2], [1]))
+    with pytest.raises(tq.InvalidArgumentError, match=r"no stored group lists 'a.weight'"):
+        tq.load(URL, into=build([0, 1], [2]), rename={"optimizer/state/0.": "optimizer/state/a."})
+
+
+def test_the_state_dict_of_a_fresh_optimizer_takes_what_is_stored():
+    tq.save(URL, saved := advance(trainer("AdamW")))
+    for option in ("into", "like"):
+        fresh = trainer("AdamW")["optimizer"].state_dict()
+        assert_same(tq.load(URL, subtree="optimizer", **{option: fresh}), saved["optimizer"])
+
+
+def test_the_fields_of_an_object_are_filled_from_a_dict():
+    tq.save(URL, saved := advance(trainer("AdamW")))
+    tq.load(URL, into=(parts := SimpleNamespace(**trainer("AdamW"))))
+    assert_same(parts.optimizer.state_dict(), saved["optimizer"])
+
+
+def test_names_may_choose_a_container_that_into_leaves_out(model):
+    tq.save(URL, {"norm": model.norm.state_dict(), "head": model.head.state_dict()})
+    for norm in (Net().norm, Net().norm.state_dict()):
+        assert torch.equal(
+            tq.load(URL, names="*", into={"norm": norm})["head/bias"], model.head.bias
+        )
 
 
 def test_an_optimizer_follows_the_parameters_of_a_recurrent_meta_module():
@@ -265,7 +343,7 @@ def test_an_optimizer_that_does_not_fit_is_left_as_it_was(optimizer, problem):
 
 
 @pytest.mark.parametrize("name", ["optimizer", "schedule"])
-@pytest.mark.parametrize("stored", [None, 3, [1]])
+@pytest.mark.parametrize("stored", [None, 3, [1], {}])
 def test_a_stored_value_that_is_no_state_is_refused(name, stored):
     tq.save(URL, {name: stored})
     with pytest.raises(tq.InvalidArgumentError, match="is not the state of"):

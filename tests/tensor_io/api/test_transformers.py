@@ -95,10 +95,9 @@ def test_what_save_pretrained_stores_once_fills_every_tied_weight(tmp_path, conf
     models = [make(), make()]
     tq.load(tmp_path, into=models[0])
     tq.load(tmp_path, into=models[1].state_dict())
-    if config not in (llama, bert):  # These have buffers that are not persistent.
-        with torch.device("meta"):
-            models.append(make())
-        tq.load(tmp_path, into=models[-1])
+    with torch.device("meta"):  # Llama and BERT must compute buffers that are not persistent.
+        models.append(make())
+    tq.load(tmp_path, into=models[-1])
     for model in models:
         assert torch.equal(logits(model), logits(saved))
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight

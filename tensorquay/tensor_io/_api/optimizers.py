@@ -1,0 +1,67 @@
+"""Shards the stored state of an optimizer for which a load has no tensors, as it has none before
+the optimizer's first step. Whole tensors would load into FSDP2's, and crash its next step."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from tensorquay.plugin_api import _warnings as warnings
+from tensorquay.tensor_io._api.matching import Matcher
+from tensorquay.tensor_io._frameworks import Placement, framework_for
+from tensorquay.tensor_io._frameworks.stateful import are_optimizers_sharded, is_optimizer_state
+from tensorquay.tensor_io._model.index import Entry
+from tensorquay.tensor_io._model.tree import tensor_refs
+
+_REMEDY = "pass the optimizer itself in into="
+
+
+def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> None:
+    """Takes each target by its stored name, with its placement if it is a DTensor.
+
+    A state tensor was saved in the shape and the pieces of its parameter. So it is placed as the
+    targets that were saved so, if they agree.
+    """
+    if not load.fresh_optimizers and not any(targets.values()):
+        return
+    chosen, options = load.chosen, load.options
+    by_layout: dict[Hashable, set[Placement | None]] = defaultdict(set)
+    for name, placement in targets.items():
+        for key in (None, name.rpartition("/")[2]):  # get_state_dict keys the state by name.
+            by_layout[key, _layout(chosen.entries[name])].add(placement)
+    settled = targets, load.placements, load.left_out
+    for name, stored in _stored_optimizers(load):
+        choices: dict[str, set[Placement | None]] = {}
+        for key, ref in ((k, it) for k, v in stored["state"].items() for it in tensor_refs(v)):
+            entry = chosen.entries[ref.name]
+            if entry.shape and not any(ref.name in it for it in settled):
+                layout = _layout(entry)
+                choices[ref.name] = by_layout.get((key, layout)) or by_layout[None, layout]
+        if all(len({it and it.device for it in found}) == 1 for found in choices.values()):
+            for tensor, (placement, *_) in choices.items():
+                kind = options.kind_for(chosen.kinds[tensor])
+                if placement and framework_for(kind) is framework_for(placement.kind):
+                    dtype = options.dtype_for(chosen.entries[tensor])
+                    load.placements[tensor] = placement._replace(dtype=dtype, kind=kind)
+            continue
+        is_fresh = name in map(load.find, load.fresh_optimizers)
+        sharded = are_optimizers_sharded(stored) if is_fresh else set()
+        if sharded == {True}:
+            problem = "this optimizer has taken no step, so nothing says how to shard its state"
+            load.refuse(name, f"{problem}; {_REMEDY}")
+        elif any(sharded or map(any, choices.values())):
+            warnings.warn(
+                f"the state of the optimizer {name!r} is loaded whole, since nothing says how to "
+                f"shard it. If its parameters are DTensors, {_REMEDY}",
+                stacklevel=2,
+            )
+
+
+def _stored_optimizers(load: Matcher) -> Iterator[tuple[str, Any]]:
+    for name in load.chosen.names():
+        parent, _, key = name.rpartition("/")
+        if key == "param_groups" and is_optimizer_state(stored := load.chosen.node(parent)):
+            yield parent, stored
+
+
+def _layout(entry: Entry) -> Hashable:
+    return entry.shape, frozenset((piece.start, piece.shape) for piece in entry.pieces)
