@@ -10,7 +10,8 @@ from tensorquay.tensor_io._api.chosen import Chosen, check_subtree
 from tensorquay.tensor_io._api.fills import Fills
 from tensorquay.tensor_io._api.into import Into
 from tensorquay.tensor_io._api.like import Like
-from tensorquay.tensor_io._api.matching import Mismatches
+from tensorquay.tensor_io._api.matching import Matcher, Mismatches
+from tensorquay.tensor_io._api.optimizers import shard_optimizers
 from tensorquay.tensor_io._api.renaming import Rename, renamer
 from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
 from tensorquay.tensor_io._frameworks import Placement
@@ -115,6 +116,8 @@ def load(
             elif like is not None:
                 make = (template := Like(chosen, mismatches, options)).match(like, strict=strict)
                 wanted, placements = template.wanted, template.placements
+            else:
+                shard_optimizers(Matcher(chosen, mismatches, options, "load"), {})
             if into is None or not targets.has_objects:  # A module may be what goes to the device.
                 kinds = (placements[n].kind if n in placements else wanted[n] for n in wanted)
                 options.check_device_is_usable(kinds)

@@ -21,7 +21,8 @@ def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> 
     A state tensor was saved in the shape and the pieces of its parameter. So it is placed as the
     targets that were saved so, if they agree.
     """
-    if not load.fresh_optimizers and not any(targets.values()):
+    is_whole_state = is_optimizer_state(load.chosen.tree)
+    if not (is_whole_state or load.fresh_optimizers or any(targets.values())):
         return
     chosen, options = load.chosen, load.options
     by_layout: dict[Hashable, set[Placement | None]] = defaultdict(set)
@@ -44,14 +45,15 @@ def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> 
                     load.placements[tensor] = placement._replace(dtype=dtype, kind=kind)
             continue
         is_fresh = name in map(load.find, load.fresh_optimizers)
-        sharded = are_optimizers_sharded(stored) if is_fresh else set()
-        if sharded == {True}:
+        sharded = are_optimizers_sharded(stored) if is_fresh or is_whole_state else set()
+        if is_fresh and sharded == {True}:
             problem = "this optimizer has taken no step, so nothing says how to shard its state"
             load.refuse(name, f"{problem}; {_REMEDY}")
         elif any(sharded or map(any, choices.values())):
             warnings.warn(
-                f"the state of the optimizer {name!r} is loaded whole, since nothing says how to "
-                f"shard it. If its parameters are DTensors, {_REMEDY}",
+                f"{chosen.url}: the state of {repr(name) if name else 'the optimizer'} is loaded "
+                "whole, since nothing says how to shard it. An optimizer of DTensors cannot step "
+                f"with whole tensors: {_REMEDY}",
                 stacklevel=2,
             )
 

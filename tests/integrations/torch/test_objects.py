@@ -87,6 +87,8 @@ def resume_through_state_dicts(url):
         tq.load(f"{url}/whole", subtree="optimizer", into=sharded.state_dict())
     del plain
     gc.collect()
+    with pytest.warns(UserWarning, match="pass the optimizer itself"):
+        tq.load(f"{url}/pieces", subtree="optimizer")
     for saved, option in itertools.product(("pieces", "whole"), ("into", "like")):
         with pytest.raises(tq.InvalidArgumentError, match="pass the optimizer itself"):
             tq.load(f"{url}/{saved}", subtree="optimizer", **{option: sharded.state_dict()})
