@@ -172,10 +172,8 @@ class Into(Matcher):
             return ((_stored_key(key), item) for key, item in node.items())
         if is_stateful(node):
             return None
-        # An object is entered if fields were saved. A registered type may give copies of tensors.
-        stored, is_tuple = self.chosen.node(name), isinstance(node, tuple)
-        has_fields = type(stored) is Instance or (isinstance(stored, dict) and not is_tuple)
-        template = open_template(node) if has_fields else None
+        # An object is entered if one was saved. A registered type may give copies of its tensors.
+        template = open_template(node) if type(self.chosen.node(name)) is Instance else None
         if template is not None and template.children is not None and not template.is_registered:
             return template.children.items()
         return enumerate(node) if isinstance(node, list | tuple) else None

@@ -38,7 +38,7 @@ class OptimizerTarget:
             saved = stored["param_groups"][at]
             names = [parameter_names.get(id(it)) for it in group["params"]]
             is_named = set(names) == set(saved["params"])
-            if not is_named and (strays := [it for it in names if it in stored["state"]]):
+            if not is_named and (strays := [it for it in names if it and it in stored["state"]]):
                 problems.append(f"its group {at} has {few(strays)} and is not the stored group")
             self._keys.append(names if is_named else saved["params"])
             for parameter, key in zip(group["params"], self._keys[-1], strict=True):

@@ -1,7 +1,6 @@
 """`into=` a torch module, an optimizer, or anything else with `load_state_dict`."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 
@@ -289,12 +288,6 @@ def test_the_state_dict_of_a_fresh_optimizer_takes_what_is_stored():
     for option in ("into", "like"):
         fresh = trainer("AdamW")["optimizer"].state_dict()
         assert_same(tq.load(URL, subtree="optimizer", **{option: fresh}), saved["optimizer"])
-
-
-def test_the_fields_of_an_object_are_filled_from_a_dict():
-    tq.save(URL, saved := advance(trainer("AdamW")))
-    tq.load(URL, into=(parts := SimpleNamespace(**trainer("AdamW"))))
-    assert_same(parts.optimizer.state_dict(), saved["optimizer"])
 
 
 def test_names_may_choose_a_container_that_into_leaves_out(model):
