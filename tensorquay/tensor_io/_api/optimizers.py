@@ -1,5 +1,7 @@
-"""Shards the stored state of an optimizer for which a load has no tensors, as it has none before
-the optimizer's first step. Whole tensors would load into FSDP2's, and crash its next step."""
+"""Shards the stored state of an optimizer for which a load has no targets.
+
+A fresh optimizer has no tensors to fill. Under FSDP2 it takes whole ones, and then cannot step.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -21,8 +23,7 @@ def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> 
     A state tensor was saved in the shape and the pieces of its parameter. So it is placed as the
     targets that were saved so, if they agree.
     """
-    is_whole_state = is_optimizer_state(load.chosen.tree)
-    if not (is_whole_state or load.fresh_optimizers or any(targets.values())):
+    if not (load.fresh_optimizers or any(targets.values()) or is_optimizer_state(load.chosen.tree)):
         return
     chosen, options = load.chosen, load.options
     by_layout: dict[Hashable, set[Placement | None]] = defaultdict(set)
@@ -44,9 +45,8 @@ def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> 
                     dtype = options.dtype_for(chosen.entries[tensor])
                     load.placements[tensor] = placement._replace(dtype=dtype, kind=kind)
             continue
-        is_fresh = name in map(load.find, load.fresh_optimizers)
-        sharded = are_optimizers_sharded(stored) if is_fresh or is_whole_state else set()
-        if is_fresh and sharded == {True}:
+        sharded = are_optimizers_sharded(stored)
+        if sharded == {True} and name in map(load.find, load.fresh_optimizers):
             problem = "this optimizer has taken no step, so nothing says how to shard its state"
             load.refuse(name, f"{problem}; {_REMEDY}")
         elif any(sharded or map(any, choices.values())):

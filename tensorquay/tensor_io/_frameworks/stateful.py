@@ -78,7 +78,7 @@ def tie_of(tensor: Any) -> Hashable:
 
 def is_optimizer_state(node: Any) -> bool:
     """Whether `node` is the state dict of an optimizer. Its "state" is empty before any step."""
-    is_optimizers = isinstance(node, dict) and node.keys() == {"state", "param_groups"}
+    is_optimizers = isinstance(node, dict) and node.keys() >= {"state", "param_groups"}
     return is_optimizers and isinstance(node["state"], dict)
 
 
