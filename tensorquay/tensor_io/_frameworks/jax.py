@@ -83,7 +83,6 @@ def destination(tensor: Any) -> Any:
 
 
 def placement(leaf: Any) -> Placement:
-    """For a typed PRNG key, this is the placement of its key data."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("the array is traced, so it is on no device")
     # An array that is on a device only by default must stay free to join arrays on others.
@@ -96,8 +95,6 @@ def placement(leaf: Any) -> Placement:
             sharding.shard_shape(leaf.shape)
         except (ValueError, AssertionError, IndexError):
             raise TypeError(f"its shape {leaf.shape} cannot be divided by {sharding}") from None
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     if not isinstance(leaf.dtype, np.dtype):
         raise TypeError(f"no stored tensor is {leaf.dtype}")
     return Placement(tuple(leaf.shape), leaf.dtype, WEAK_JAX if leaf.weak_type else "jax", sharding)

@@ -67,6 +67,8 @@ def test_jax_leaves_stay_uncommitted_or_weakly_typed(made_like):
     assert all(it.tolist() == VALUES.tolist() for it in made)
     scale = jax.jit(lambda it: it * jax.numpy.ones((), "bfloat16"))
     assert [scale(it).dtype.name for it in made] == ["float32", "float32", "bfloat16", "bfloat16"]
+    jax.jit(lambda it: it + 1, donate_argnums=0)(made[0]).block_until_ready()
+    assert made[2].tolist() == VALUES.tolist()  # They were made from the same host memory.
 
 
 def test_python_numbers_give_weak_arrays_on_the_device_that_is_asked_for(tmp_path):
@@ -80,8 +82,9 @@ def test_python_numbers_give_weak_arrays_on_the_device_that_is_asked_for(tmp_pat
         assert all(it.weak_type and it.committed for it in loaded)
 
 
-def test_a_typed_key_has_the_placement_of_its_data():
+def test_a_typed_key_cannot_be_a_shards_piece(tmp_path):
     jax = need_module("jax")
     keys = jax.random.split(jax.random.key(0), 3)
-    for leaf in (keys, jax.eval_shape(lambda: keys)):
-        assert placement_of(leaf)[:4] == ((3, 2), np.uint32, "jax", None)
+    tq.save(tmp_path, keys)
+    with pytest.raises(tq.InvalidArgumentError, match="no stored tensor is key"):
+        tq.load(tmp_path, like=tq.Shard(keys, (3, 2), (0, 0)))
