@@ -127,7 +127,7 @@ def _has_load_hooks(module: Any) -> bool:
     """Without any, `load_state_dict` takes only the names of parameters and buffers."""
     return type(module).load_state_dict is not torch.nn.Module.load_state_dict or any(
         type(part)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
-        or part._load_state_dict_pre_hooks
+        or getattr(part, "_load_state_dict_pre_hooks", True)  # No public call lists them.
         for part in module.modules()
     )
 
