@@ -25,18 +25,18 @@ _CONTENTS = "contents.json"
 _CLOCK_TICK = 0.011
 _KEPT_OF_A_SERIES = 3
 
-_kept: dict[str | None, dict[str, int]] = {}
+_kept: dict[tuple[str | None, str], int] = {}
 """The descriptors that hold the snapshots which this process has been given, by series and path."""
 
 
 def kept_of(series: str | None) -> list[str]:
     """The paths of the snapshots that a series holds, oldest first."""
-    return list(_kept.get(series, ())) if series else []
+    return [path for its_series, path in _kept.copy() if series and its_series == series]
 
 
 def release(series: str | None, path: str) -> None:
     """Lets a snapshot be evicted."""
-    if (hold := _kept.get(series, {}).pop(path, None)) is not None:
+    if (hold := _kept.pop((series, path), None)) is not None:
         os.close(hold)
 
 
@@ -87,7 +87,7 @@ class Snapshot:
         os.set_inheritable(self._hold, True)  # A launcher may `exec` the server.
         hold, self._hold = self._hold, None
         release(series, self.path)  # An earlier hold's folder may have been deleted.
-        if _kept.setdefault(series, {}).setdefault(self.path, hold) != hold:
+        if _kept.setdefault((series, self.path), hold) != hold:
             os.close(hold)
         for path in kept_of(series)[:-_KEPT_OF_A_SERIES]:
             release(series, path)

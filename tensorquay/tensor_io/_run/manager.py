@@ -172,6 +172,8 @@ class CheckpointManager:
                 contents = self._run.contents(step)
                 if contents and (not if_whole or self._run.is_whole(step, contents)):
                     return contents
+                if (now := self._run.find(step.number)) and not step.is_still(now):
+                    return read(now, if_whole=if_whole)  # It is being saved again.
             except OUTAGES:
                 raise
             except errors.Error as error:

@@ -237,6 +237,19 @@ def test_a_snapshot_that_a_save_overtakes_is_never_a_mix(tmp_path):
     assert version_in(tq.CheckpointManager(hooked(tmp_path, overtake)).snapshot()) == 2
 
 
+def test_the_best_step_is_found_while_it_is_saved_again(tmp_path):
+    save(trainer := tq.CheckpointManager(tmp_path), 1, 1)
+    pending = [lambda: save(trainer, 1, 2)]
+
+    def overtake(call, proceed):
+        if pending and call.operation == "get_children" and call.path.endswith("step-00000001"):
+            pending.pop()()
+        return proceed()
+
+    run = tq.CheckpointManager(hooked(tmp_path, overtake), best_metric="version")
+    assert (run.best_step(), pending) == (1, [])
+
+
 def test_a_process_holds_its_last_three_snapshots_of_a_run(tmp_path):
     paths = []
     for step in range(1, 5):
