@@ -56,6 +56,12 @@ class Piece:
     """For a storage that several tensors may view: `unpack(stored, verify)` does the work that they
     share. It gives checked bytes in memory of their own, which `decode` then takes as `stored`.
     """
+    decoded_bytes: int = 0
+    """The memory that `unpack` and `decode` allocate, which is reserved in the buffer budget."""
+    decode_into: Callable[[memoryview, memoryview, bool], None] | None = None
+    """A shortcut beside `decode`, for when the whole box is wanted as it is:
+    `decode_into(stored, target, verify)` fills the bytes of the box, in C order.
+    """
 
 
 class Packing(NamedTuple):

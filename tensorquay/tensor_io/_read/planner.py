@@ -85,6 +85,9 @@ class ReadPlan:
             if piece.decode is None:
                 self._add_window(entry, piece, window, destination)
                 continue
+            if piece.decode_into and (target := _whole_target(destination, entry, piece, window)):
+                self._add_stored(entry, piece, partial(_decode_into, piece, target, self._verify))
+                continue
             deliver = partial(_deliver_box, destination, window, slices)
             self._add_decoded(entry, piece, deliver, math.prod(window.shape) * window.itemsize)
 
@@ -229,9 +232,9 @@ class ReadPlan:
         if all(view.deliver for view in views) and (kept := unpacked.get(key)) is not None:
             deliver(kept)
         else:
-            span = Span(piece.offset, piece.nbytes, entry, piece, None, None)
-            span.deliver = lambda stored: deliver(unpack(stored, verify))
-            self._spans[piece.file].append(span)
+            self._add_stored(
+                entry, piece, lambda stored: deliver(unpack(stored, verify)), piece.decoded_bytes
+            )
 
     def _add_decoded(
         self, entry: Entry, piece: Piece, deliver: Callable[[Array], None] | None, taken: int
@@ -243,9 +246,16 @@ class ReadPlan:
         take = deliver or (lambda values: None)
         decode, verify = piece.decode, self._verify
         assert decode is not None
-        check = piece.checksum if verify else None
-        span = Span(piece.offset, piece.nbytes, entry, piece, check, None)
-        span.deliver = lambda stored: take(decode(stored, verify))
+        self._add_stored(
+            entry, piece, lambda stored: take(decode(stored, verify)), piece.decoded_bytes
+        )
+
+    def _add_stored(
+        self, entry: Entry, piece: Piece, deliver: Callable[[memoryview], None], decoded: int = 0
+    ) -> None:
+        """Plans to give a worker all the stored bytes of a piece."""
+        check = piece.checksum if self._verify else None
+        span = Span(piece.offset, piece.nbytes, entry, piece, check, None, deliver, decoded)
         self._spans[piece.file].append(span)
 
     def _span_crcs(self, entry: Entry, piece: Piece) -> SpanCrcs:
@@ -265,6 +275,21 @@ def _takes_raw_bytes(destination: Array, entry: Entry, piece: Piece) -> bool:
         and piece.decode is None
         and not piece.swapped
     )
+
+
+def _whole_target(
+    destination: Destination, entry: Entry, piece: Piece, window: Window
+) -> memoryview | None:
+    """The memory for all of a piece's box, if that is wanted in one run and without a cast."""
+    if not isinstance(destination, np.ndarray) or window.shape != (piece.shape or entry.shape):
+        return None
+    box = view_of(destination, window.box)
+    return raw_bytes(box) if box.dtype == entry.dtype and box.flags.c_contiguous else None
+
+
+def _decode_into(piece: Piece, target: memoryview, verify: bool, stored: memoryview) -> None:
+    assert piece.decode_into is not None
+    piece.decode_into(stored, target, verify)
 
 
 def _widen(window: Window, chunk: int, piece: Piece) -> tuple[int, int]:

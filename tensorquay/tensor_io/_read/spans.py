@@ -57,6 +57,8 @@ class Span:
     target: memoryview | Array | None
     """An array is viewed only while it is fetched, which spares the garbage collector."""
     deliver: Callable[[memoryview], None] | None = None
+    decoded_bytes: int = 0
+    """The memory that `deliver` allocates, and frees again."""
 
 
 @dataclass(slots=True, eq=False)
@@ -146,7 +148,8 @@ def _are_on_disk(source: Source, requests: list[Request]) -> bool:
 
 def _fetch(source: Source, request: Request, progress: Progress, bulk: bool) -> None:
     spans, scratch_bytes = request.spans, request.scratch_bytes
-    with runtime.caches.budget.reserve(scratch_bytes) if scratch_bytes else nullcontext():
+    reserved = scratch_bytes and scratch_bytes + max([span.decoded_bytes for span in spans])
+    with runtime.caches.budget.reserve(reserved) if reserved else nullcontext():
         scratch = np.empty(scratch_bytes, np.uint8).data
         buffers, received, position = [], [], request.offset
         for span in spans:
