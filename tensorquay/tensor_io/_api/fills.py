@@ -120,7 +120,7 @@ def _hashes(entry: Entry) -> list[tuple[Any, ...]]:
 def _slabs(entry: Entry, box: Ranges) -> Iterator[tuple[slice, ...]]:
     """Cuts a box into runs of rows, of which two fit in the buffer budget."""
     key = tuple(slice(axis.start, axis.stop) for axis in box)
-    if not box or any(piece.decode for piece in entry.pieces):  # Each run would decode it all.
+    if not box or entry.is_decoded_whole:  # Each run would decode it all.
         yield key
         return
     row_bytes = math.prod(map(len, box[1:])) * entry.dtype.itemsize

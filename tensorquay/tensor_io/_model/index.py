@@ -62,6 +62,10 @@ class Piece:
     """A shortcut beside `decode`, for when the whole box is wanted as it is:
     `decode_into(stored, target, verify)` fills the bytes of the box, in C order.
     """
+    locate: Callable[[], "Piece"] | None = None
+    """For a large container of plain elements, beside `decode`: finds them with a few small reads,
+    so that they can be read in parts. It gives a piece for the same box, and remembers it.
+    """
 
 
 class Packing(NamedTuple):
@@ -108,6 +112,11 @@ class Entry:
         if self.dtype.hasobject:
             return sum(piece.nbytes for piece in self.pieces)
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_decoded_whole(self) -> bool:
+        """Reading it in parts would decode a large piece again for each."""
+        return any(piece.decode and not piece.locate for piece in self.pieces)
 
     @property
     def is_checksummed(self) -> bool:

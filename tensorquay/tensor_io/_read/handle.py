@@ -123,7 +123,7 @@ class TensorHandle:
         source = partial(self._read_slice, bulk=True)
         tensor = OutgoingTensor(name, entry.dtype, entry.shape, source, entry.packing)
         # A compressed tensor is read whole, since each box would decode all of it again.
-        if any(piece.decode for piece in entry.pieces):
+        if entry.is_decoded_whole:
             tensor.staging_bytes = tensor.nbytes
         elif len(entry.pieces) == 1 and (strides := entry.pieces[0].strides):
             tensor.source = Reordering(entry, strides, source)

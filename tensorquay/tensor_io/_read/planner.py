@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -55,6 +56,8 @@ class ReadPlan:
         self._shareable: defaultdict[Location, list[Span]] = defaultdict(list)
         """Spans that may overlap others, as those of views do."""
         self._views: defaultdict[tuple[Location, int, int], list[_View]] = defaultdict(list)
+        self._unlocated: defaultdict[Piece, list[Callable[[Piece], None]]] = defaultdict(list)
+        """What to plan for each piece, once it is known where in it the elements are."""
         self._crcs: list[SpanCrcs] = []
         self._crc_pieces: set[tuple[Location, int, int]] = set()
         self._looked_up_bytes = 0
@@ -85,6 +88,12 @@ class ReadPlan:
             if piece.decode is None:
                 self._add_window(entry, piece, window, destination)
                 continue
+            is_part = window.shape != (piece.shape or entry.shape)
+            if piece.locate and (is_part or piece.nbytes > self._request_bytes):
+                self._unlocated[piece].append(
+                    lambda it: self.add(replace(entry, pieces=(it,)), destination, ranges)
+                )
+                continue
             if piece.decode_into and (target := _whole_target(destination, entry, piece, window)):
                 self._add_stored(entry, piece, partial(_decode_into, piece, target, self._verify))
                 continue
@@ -95,6 +104,11 @@ class ReadPlan:
         self, entry: Entry, piece: Piece, corner: tuple[range, ...], points: Points, boxes: Array
     ) -> None:
         """Fills `boxes[n]` with the box `corner` of a piece, moved to the point numbered `n`."""
+        if piece.locate:
+            self._unlocated[piece].append(
+                lambda it: self.add_points(entry, it, corner, points, boxes)
+            )
+            return
         found = overlap(entry, piece, corner)
         assert found is not None
         window, slices = found
@@ -119,7 +133,11 @@ class ReadPlan:
         """Reads all of `entry` only to verify it."""
         entry.require_readable()
         for piece in entry.pieces:
-            if piece.decode is not None:
+            if piece.locate and piece.nbytes > self._request_bytes:
+                self._unlocated[piece].append(
+                    lambda it: self.add_check(replace(entry, pieces=(it,)))
+                )
+            elif piece.decode is not None:
                 self._add_decoded(entry, piece, None, 0)
             elif piece.checksum is not None and _piece_key(piece) not in self._crc_pieces:
                 self._add_plain(entry, piece, 0, piece.nbytes, None, may_overlap=True)
@@ -131,6 +149,7 @@ class ReadPlan:
 
     def run(self, progress: Progress | None = None, *, bulk: bool = False) -> None:
         """With `bulk`, even a small read leaves the cache as it is."""
+        self._locate()
         while self._views:
             self._add_views(self._views.popitem()[1])
         while self._shareable:
@@ -146,6 +165,17 @@ class ReadPlan:
         for crcs in self._crcs:
             crcs.check(self._source)
         self._source.verified_pieces.update(self._crc_pieces)
+
+    def _locate(self) -> None:
+        if not self._unlocated:
+            return
+        tasks = [piece.locate for piece in self._unlocated if piece.locate]
+        with self._source.distrusting_on_error():
+            located = self._source.backend(next(iter(self._unlocated)).file).run_all(tasks)
+        for piece, plans in zip(located, self._unlocated.values(), strict=True):
+            for plan in plans:
+                plan(piece)
+        self._unlocated.clear()
 
     def _add_plain(
         self,
