@@ -38,6 +38,7 @@ def load(
     framework: str | None = None,
     device: Any = None,
     dtype: Any = None,
+    dequantize: bool = False,
     into: Any = None,
     like: Any = None,
     strict: bool = True,
@@ -60,6 +61,7 @@ def load(
             and as NumPy from files that other tools wrote.
         device: Where torch and JAX tensors go, as they arrive.
         dtype: What floating tensors are cast to.
+        dequantize: Gives GGUF's quantized tensors as float32, or as `dtype`.
         into: Existing tensors, Shards, DTensors, torch modules or optimizers to fill in place,
             alone or in a tree. After an I/O error they may be partly filled.
         like: A template. The result has its classes, dtypes, devices and shardings.
@@ -101,7 +103,9 @@ def load(
 
     def read(operation: Operation, reporter: Progress) -> Any:
         reporter.restart()
-        with open_checkpoint(url, verify=verify, storage_options=storage_options) as checkpoint:
+        with open_checkpoint(
+            url, verify=verify, dequantize=dequantize, storage_options=storage_options
+        ) as checkpoint:
             source, mismatches = checkpoint._source, Mismatches()
             chosen, fills = choose(checkpoint, operation, mismatches), Fills(source, options)
             wanted, make = chosen.kinds, None

@@ -121,7 +121,8 @@ def _entry(location: Location, record: _Record, start: int, room: int, swapped: 
             raise corrupt(location, f"tensor {listed([name])} starts past the end")
         packing, shape = Packing(f"GGML_TYPE_{kind}", shape), (room,)
     nbytes = element_count(shape, name, location) * dtype.itemsize
-    piece = Piece(location, start + offset, nbytes, swapped=swapped and dtype.itemsize > 1)
+    has_order = dtype.itemsize > 1 or packing is not None  # Blocks have scales of several bytes.
+    piece = Piece(location, start + offset, nbytes, swapped=swapped and has_order)
     return Entry(name, dtype, shape, (piece,), packing)
 
 

@@ -7,6 +7,7 @@ from tensorquay.filesystems._core.lifecycle import ClosedOnExit
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.plugin_api._errors import FailedPreconditionError, InvalidArgumentError
 from tensorquay.plugin_api._location import Location, Url
+from tensorquay.tensor_io._formats.dequantize import dequantize_index
 from tensorquay.tensor_io._formats.detect import open_index
 from tensorquay.tensor_io._formats.parsing import REFUSALS
 from tensorquay.tensor_io._formats.source import Source
@@ -154,21 +155,30 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
 
 
 def open_checkpoint(
-    url: Url, *, verify: bool | None = None, storage_options: Options = None
+    url: Url,
+    *,
+    verify: bool | None = None,
+    dequantize: bool = False,
+    storage_options: Options = None,
 ) -> Checkpoint:
     """Opens a file, an index file, a folder or a TensorFlow prefix, in any known format.
 
     By default every read checks whatever checksums there are. `verify=True` refuses a checkpoint
-    that has none, and `verify=False` ignores them.
+    that has none, and `verify=False` ignores them. With `dequantize=True`, GGUF's quantized
+    tensors are float32 ones, which can be sliced.
     """
     if verify is not None and not isinstance(verify, bool):
         raise InvalidArgumentError(f"verify must be None, True or False, not {verify!r}")
+    if not isinstance(dequantize, bool):
+        raise InvalidArgumentError(f"dequantize must be True or False, not {dequantize!r:.100}")
     location, source = runtime.locate(url), Source(storage_options, verify=verify is not False)
     try:
         with source.distrusting_on_error():
             checkpoint = Checkpoint(source, location, open_index(source, location))
             if verify:
                 checkpoint._require_checksums()
+        if dequantize:
+            dequantize_index(checkpoint._index, location)
     except BaseException:
         source.close()
         raise

@@ -8,7 +8,7 @@ import numpy as np
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
-from tensorquay.tensor_io._model.layout import overlap
+from tensorquay.tensor_io._model.layout import Window, c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._read.lookup import index_items, is_array, look_up
@@ -122,9 +122,12 @@ class TensorHandle:
         (entry := self._entry).require_readable()
         source = partial(self._read_slice, bulk=True)
         tensor = OutgoingTensor(name, entry.dtype, entry.shape, source, entry.packing)
-        # A compressed tensor is read whole, since each box would decode all of it again.
+        # A box spans as much as a compressed piece does, or each would decode all of that again.
         if entry.is_decoded_whole:
-            tensor.staging_bytes = tensor.nbytes
+            steps = c_strides(entry.shape, itemsize := entry.dtype.itemsize)
+            shapes = {piece.shape or entry.shape for piece in entry.pieces}
+            spans = [Window(0, shape, steps, itemsize, ()).extent for shape in shapes]
+            tensor.staging_bytes = max([tensor.staging_bytes, *spans])
         elif len(entry.pieces) == 1 and (strides := entry.pieces[0].strides):
             tensor.source = Reordering(entry, strides, source)
         return tensor
