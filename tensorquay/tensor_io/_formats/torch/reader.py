@@ -2,6 +2,7 @@
 
 import io
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from tensorquay.plugin_api._errors import Error, InvalidArgumentError, UnimplementedError
 from tensorquay.plugin_api._location import Location
@@ -49,7 +50,26 @@ def _pickle_path(archive: Archive) -> str | None:
     return paths[0] if is_moved else None
 
 
+class Pickled(NamedTuple):
+    """An archive's pickle and storages, before a state is built from them."""
+
+    root: Any
+    storages: dict[str, Storage | Error]
+    builder: StateBuilder
+    slips: list[str]
+    is_verified: bool
+
+    def build(self, root: Any) -> CheckpointIndex:
+        """`root` is this pickle's own, or is made of its nodes."""
+        return self.builder.build(root, self.slips, is_verified=self.is_verified)
+
+
 def probe_archive(archive: Archive) -> CheckpointIndex | None:
+    pickled = unpickle_archive(archive)
+    return None if pickled is None else pickled.build(pickled.root)
+
+
+def unpickle_archive(archive: Archive) -> Pickled | None:
     if (path := _pickle_path(archive)) is None:
         return None
     source, location, folder = archive.source, archive.location, path.removesuffix(_PICKLE)
@@ -92,7 +112,7 @@ def probe_archive(archive: Archive) -> CheckpointIndex | None:
     # Compression must not buy a much larger tree, but a long list of flags packs very well.
     size = min(len(pickled), (1 << 20) + 8 * stored_size)
     builder = StateBuilder(storages, location, size, archive.size, pickle_has_crc=has_crc)
-    return builder.build(root, slips, is_verified=has_crc and source.verify)
+    return Pickled(root, storages, builder, slips, has_crc and source.verify)
 
 
 def parse_legacy(source: Source, location: Location) -> CheckpointIndex:
