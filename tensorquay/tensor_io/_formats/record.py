@@ -47,6 +47,8 @@ class Format(NamedTuple):
     check_place: Callable[[Location, Options], None] = lambda location, storage_options: None
     """Refuses a URL at which a load would give other weights than those saved."""
     holds_dtype: Callable[[OutgoingTensor], bool] = lambda tensor: True
+    holds_value: Callable[[Any], bool] | None = None
+    """Gets the leaves, keys and Instances of a stored tree. None if the format holds them all."""
     holds_many: bool = True
     holds_tree: bool = True
     """It keeps nesting, plain values, and which tensors are tied."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from typing import Any
 
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.plugin_api._location import Location
@@ -11,9 +12,11 @@ from tensorquay.tensor_io._model.annotations import annotations_for
 from tensorquay.tensor_io._model.index import FRAMEWORKS, FlatTree, TensorRef
 from tensorquay.tensor_io._model.limits import INDEX_BYTES, TENSOR_COUNT
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, WriteJob
-from tensorquay.tensor_io._model.tree import leaf_name
+from tensorquay.tensor_io._model.tree import MAPPINGS, MODULE_VERSIONS, Instance, Path, leaf_name
 
 _Test = Callable[[OutgoingTensor], object]
+_ALWAYS_HELD = frozenset((type(None), bool, float, str, bytes, TensorRef))
+_LEFT_OUT = object()
 
 
 def encode_metadata(job: WriteJob) -> bytes:
@@ -56,6 +59,44 @@ def check_format_holds(job: WriteJob, format: Format) -> None:
             problem = f"{format.name} holds {what}: save as .npz or .safetensors"
             raise InvalidArgumentError(problem, url=str(job.location))
     refuse_unless(job, format.holds_dtype, format.name, "dtype")
+
+
+def held_part(tree: Any, format: Format, report: Callable[[Path, str], None]) -> Any:
+    """The tree without what the format cannot hold, which is reported by its path and its type.
+
+    An instance leaves its fields behind, and an item of a list leaves None.
+    """
+    if (holds := format.holds_value) is None:
+        return tree
+
+    def is_held(node: Any, path: Path, role: str = "") -> bool:
+        if type(node) in _ALWAYS_HELD or (type(node) is int and abs(node) < 1 << 64) or holds(node):
+            return True
+        default = "an integer this large" if type(node) is int else "what is in this tuple"
+        name = getattr(node, "type_name", default)
+        report(path, ("what is in this set" if name == "set" else name) + role)
+        return False
+
+    def part(node: Any, path: Path) -> Any:
+        kind = type(node)
+        if kind in (list, tuple):
+            items = (part(item, (*path, at)) for at, item in enumerate(node))
+            return kind([None if item is _LEFT_OUT else item for item in items])
+        if kind not in MAPPINGS:
+            if is_held(node, path):
+                return node
+            return part(node.contents, path) if kind is Instance else _LEFT_OUT
+        copy = kind()
+        for key, item in node.items():
+            has_key, held = is_held(key, (*path, key), " as a key"), part(item, (*path, key))
+            if has_key and held is not _LEFT_OUT:
+                copy[key] = held
+        if hasattr(node, MODULE_VERSIONS):
+            versions = part(getattr(node, MODULE_VERSIONS), (*path, MODULE_VERSIONS))
+            setattr(copy, MODULE_VERSIONS, None if versions is _LEFT_OUT else versions)
+        return copy
+
+    return {} if (held := part(tree, ())) is _LEFT_OUT else held
 
 
 def check_names(job: WriteJob, title: str) -> None:

@@ -44,6 +44,13 @@ def annotations_for(tree: Any, aliases: Mapping[str, str]) -> dict[str, str]:
     return {VERSION_KEY: str(encoder.version), **annotations} if annotations else {}
 
 
+def stored_tree(annotations: Mapping[str, str]) -> tuple[Any, dict[str, str]]:
+    """The tree and the aliases that `annotations_for` was given."""
+    text = annotations.get(_TREE_KEY)
+    tree = FlatTree() if text is None else tree_codec.decode(json.loads(text))
+    return tree, json.loads(annotations.get(_ALIASES_KEY, "{}"))
+
+
 def is_ours(metadata: Mapping[str, Any]) -> bool:
     return any(key.startswith(RESERVED_PREFIX) for key in metadata)
 

@@ -11,6 +11,7 @@ from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.folder.sharded import without_total_size
 from tensorquay.tensor_io._formats.record import Format
 from tensorquay.tensor_io._formats.safetensors.writer import DEFAULT_METADATA
+from tensorquay.tensor_io._formats.writing import held_part
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.index import FlatTree, TensorRef
 from tensorquay.tensor_io._model.names import is_utf8
@@ -36,9 +37,9 @@ _LEFT_OUT = object()
 class Carried:
     """Each method adds to `losses` what it leaves behind. Only names under `prefix` count."""
 
-    def __init__(self, source: Checkpoint, prefix: str = "") -> None:
+    def __init__(self, source: Checkpoint, prefix: str = "", format: Format | None = None) -> None:
         self.losses: list[str] = []
-        self._source, self._prefix = source, prefix
+        self._source, self._prefix, self._format = source, prefix, format
 
     def note_loss(self, what: str, names: Iterable[str]) -> None:
         if names := list(names):
@@ -111,7 +112,21 @@ class Carried:
         cleaned = clean(self._source._index.tree, ())
         in_subtree = [name for name in dropped if name.startswith(self._prefix)]
         self.note_loss("these values cannot be stored, and are left out", in_subtree)
-        return {} if cleaned is _LEFT_OUT else cleaned
+        return {} if cleaned is _LEFT_OUT else self._held(cleaned)
+
+    def _held(self, tree: Any) -> Any:
+        if self._format is None:
+            return tree
+        lost: list[str] = []
+        tree = held_part(
+            tree, self._format, lambda at, what: lost.append(f"{leaf_name(at)} ({what})")
+        )
+        self.note_loss(
+            f"{self._format.name} cannot hold these safely, so values are left out and "
+            "instances become plain data",
+            (name for name in lost if name.startswith(self._prefix)),
+        )
+        return tree
 
     def whole_tree(self) -> Any:
         """A tree that has every tensor under its own name: the stored one, or else a flat dict."""

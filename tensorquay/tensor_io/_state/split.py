@@ -13,6 +13,7 @@ from tensorquay.tensor_io._formats.folder.writer import OutgoingPiece
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._formats.record import Format
 from tensorquay.tensor_io._formats.safetensors.writer import check_storable, dtype_name
+from tensorquay.tensor_io._formats.writing import held_part
 from tensorquay.tensor_io._frameworks import Described, framework_of, spans_hosts
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.index import FlatTree, Shape, TensorRef
@@ -57,7 +58,7 @@ class SplitState(TreeMaker):
         format: Format | None = None,
     ) -> None:
         super().__init__()
-        self._rank = rank
+        self._rank, self._format = rank, format
         self.tensors: dict[str, OutgoingTensor] = {}
         """The values that this rank has. Tied tensors are here under their first name only."""
         self.aliases: dict[str, str] = {}
@@ -132,6 +133,11 @@ class SplitState(TreeMaker):
         return FlatTree(*kinds)
 
     def _check_format(self, format: Format) -> None:
+        def refuse(path: Path, what: str) -> None:
+            advice = "make it plain data, or save as .safetensors"
+            self.refusals.add(path, f"{format.name} cannot hold {what} safely; {advice}")
+
+        held_part(self.tree, format, refuse)
         tensors = list(self.tensors.values())
         with suppress(InvalidArgumentError):  # Nearly always all of them fit.
             format.check_tensors(tensors)
@@ -166,7 +172,7 @@ class SplitState(TreeMaker):
             ref = self._on_tensor(path, checkpoint[leaf.name])
             return ref and replace(ref, kind=leaf.kind)
 
-        carried = Carried(checkpoint)
+        carried = Carried(checkpoint, format=self._format)
         tree = map_tree(carried.whole_tree(), split, path, BUILTIN_VALUES)
         carried.warn()
         return tree

@@ -166,9 +166,6 @@ def test_the_deepest_allowed_tree_survives(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("a.pt", {}, "does not write"),
-        ("a.PTH", {}, "does not write"),
-        ("a.bin", {}, "does not write"),
         ("a.gguf", {}, "does not write"),
         ("model.safetensors.index.json", {}, "name the folder"),
         ("a", {"format": "hdf5"}, "format must be one of"),

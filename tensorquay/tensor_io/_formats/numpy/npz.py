@@ -1,13 +1,9 @@
 """Reads and writes NumPy's `.npz` archives."""
 
-import struct
 import zipfile
 import zlib
-from collections.abc import Callable
 from functools import partial
-from typing import IO, Any, cast
 
-from tensorquay.filesystems._files.writable import open_writable
 from tensorquay.plugin_api._errors import DataLossError, Error
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats import writing
@@ -20,6 +16,7 @@ from tensorquay.tensor_io._formats.parsing import (
     unreadable,
     warn,
 )
+from tensorquay.tensor_io._formats.zip_writer import PADDING_FIELD, writing_zip
 from tensorquay.tensor_io._model.checksums import CRC32
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Piece
 from tensorquay.tensor_io._model.limits import INDEX_BYTES, TENSOR_COUNT, Limit
@@ -30,8 +27,6 @@ _SUFFIX = ".npy"
 _COMMENT_TAG = b"tensorquay.metadata "
 _METADATA_MEMBER = "tensorquay.metadata.json"
 _PEEKS = (256, 4096, 2 * npy.HEADER_BYTES.most)
-_PADDING_FIELD = 0x5154
-_ZIP64_FIELD_BYTES = 20
 
 
 def _is_ignored(name: str) -> bool:
@@ -93,7 +88,7 @@ def _is_ours(member: _zip.Member) -> bool:
     extra = member.extra
     if extra.startswith(b"\x01\x00"):
         extra = extra[4 + int.from_bytes(extra[2:4], "little") :]
-    return extra.startswith(_PADDING_FIELD.to_bytes(2, "little"))
+    return extra.startswith(PADDING_FIELD.to_bytes(2, "little"))
 
 
 def _read_starts(archive: _zip.Archive, members: list[_zip.Member]) -> dict[_zip.Member, bytes]:
@@ -170,37 +165,6 @@ def _metadata(archive: _zip.Archive) -> dict[str, str]:
     return writing.decode_metadata(text, archive.location)
 
 
-class _AppendOnlyFile:
-    """The unseekable file that `zipfile` writes to."""
-
-    def __init__(self, append: Callable[[Any], object]) -> None:
-        self._append, self._failed, self._position = append, False, 0
-
-    def write(self, data: Any) -> int:
-        # `zipfile` goes on to write its trailers after a failure, whose error would hide the first.
-        if not self._failed:
-            self._failed = True
-            self._append(data)
-            self._failed = False
-        self._position += len(data)
-        return len(data)
-
-    def tell(self) -> int:
-        return self._position
-
-    def flush(self) -> None:
-        pass
-
-
-def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
-    """A member whose contents start at an aligned offset, so that they can be mapped."""
-    member = zipfile.ZipInfo(name)
-    header_size = _zip.LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES + 4
-    padding = -(position + header_size) % npy.ALIGNMENT
-    member.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
-    return member
-
-
 def _name_fits(tensor: OutgoingTensor) -> bool:
     name = tensor.name + _SUFFIX
     return len(name.encode()) <= 0xFFFF and not _is_ignored(name)
@@ -213,17 +177,10 @@ def write(job: WriteJob) -> None:
     INDEX_BYTES.check(sum(map(len, headers)), job.location)
     INDEX_BYTES.check(sum(len(tensor.name.encode()) + 150 for tensor in job.tensors), job.location)
     metadata = writing.encode_metadata(job)
-    with open_writable(job.location.url, storage_options=job.storage_options) as file:
-        output = _AppendOnlyFile(file.append)
-        with zipfile.ZipFile(cast(IO[bytes], output), "w") as archive:
-            for tensor, header in zip(job.tensors, headers, strict=True):
-                member = _aligned_member(tensor.name + _SUFFIX, output.tell())
-                with archive.open(member, "w", force_zip64=True) as stream:
-                    stream.write(header)
-                    for buffer in tensor.buffers():
-                        stream.write(buffer)
-                        job.advance(len(buffer))
-            if len(_comment(metadata)) > _zip.MOST_COMMENT_BYTES:
-                archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), metadata)
-            elif metadata:
-                archive.comment = _comment(metadata)
+    with writing_zip(job) as writer:
+        for tensor, header in zip(job.tensors, headers, strict=True):
+            writer.add(tensor.name + _SUFFIX, header, tensor.buffers())
+        if len(_comment(metadata)) > _zip.MOST_COMMENT_BYTES:
+            writer.archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), metadata)
+        elif metadata:
+            writer.archive.comment = _comment(metadata)

@@ -12,5 +12,9 @@ PYTORCH = Format(
     signature=rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.|L119547037146038801333356L",
     parse=lazy("torch.reader", "parse_legacy"),
     probe_archive=lazy("torch.reader", "probe_archive"),
+    write=lazy("torch.writer", "write"),
+    check_place=lazy("rivals", "check_file"),
+    holds_dtype=lazy("torch.writer", "holds_dtype"),
+    holds_value=lazy("torch.writer", "holds_value"),
     has_native_ties=True,
 )

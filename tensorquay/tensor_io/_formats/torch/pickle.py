@@ -14,7 +14,7 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.parsing import Cursor, corrupt
 from tensorquay.tensor_io._model.limits import TENSOR_COUNT, Limit
 
-_MOST_OPERATIONS = 40 * TENSOR_COUNT.most
+OPERATIONS = Limit("number of operations in a pickle", 40 * TENSOR_COUNT.most)
 _OPERATIONS_PER_CHECK = 4096
 _INTEGER_BITS = Limit("size of a pickled integer in bits", 4096)
 _NAME_CHARACTERS = Limit("length of a pickled class's name", 1000)
@@ -94,8 +94,8 @@ class Unpickler:
     def __init__(
         self, stream: IO[bytes] | Cursor, location: Location, size: int, stored_size: int
     ) -> None:
-        most = min(_MOST_OPERATIONS, (1 << 20) + 8 * stored_size)
-        self._operations = Limit("number of operations in a pickle", most)
+        most = min(OPERATIONS.most, (1 << 20) + 8 * stored_size)
+        self._operations = OPERATIONS._replace(most=most)
         # torch.save numbers each object, which takes five bytes, and over one when deflated.
         most = (1 << 19) + min(size // 5, stored_size)
         self._objects, self._made = Limit("number of objects in a pickle", most), 0

@@ -33,7 +33,7 @@ def as_bytes(node: Any, count_bytes: CountBytes) -> bytes | None:
     return None
 
 
-def _dtype(node: Any) -> np.dtype[Any] | None:
+def as_dtype(node: Any) -> np.dtype[Any] | None:
     """Returns None for objects, records and dates, which stay placeholders."""
     match node:
         case Call(name="numpy.dtype", args=(kind, *_), state=(_, "<" | ">" | "|" as order, *_)):
@@ -60,7 +60,7 @@ def as_numpy(node: Call, location: Location, count_bytes: CountBytes) -> Array |
             fortran = False
         case _:
             return None
-    if (dtype := _dtype(kind)) is None:
+    if (dtype := as_dtype(kind)) is None:
         return None
     if type(data) is str:  # Python 2 pickled bytes as strings.
         data = data.encode(errors="surrogateescape")

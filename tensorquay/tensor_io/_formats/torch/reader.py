@@ -1,6 +1,7 @@
 """Reads what `torch.save` writes: a zip archive, or a legacy file of pickles and storages."""
 
 import io
+import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,10 +12,14 @@ from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._formats.torch.pickle import Unpickler
 from tensorquay.tensor_io._formats.torch.state import StateBuilder
 from tensorquay.tensor_io._formats.torch.tensors import Reference, Storage, reference, storage_key
+from tensorquay.tensor_io._formats.writing import decode_metadata
 from tensorquay.tensor_io._formats.zip import Archive, Member
 from tensorquay.tensor_io._model.index import CheckpointIndex
 from tensorquay.tensor_io._model.limits import INDEX_BYTES, TENSOR_COUNT
 
+METADATA_MEMBER = "tensorquay.metadata.json"
+NAMES_KEY = "tensorquay.names"
+PICKLE_CRC_KEY = "tensorquay.pickle_crc32"
 _PICKLE = "data.pkl"
 _LEGACY_VERSION = 1001
 _COUNT_BYTES = 8
@@ -65,8 +70,30 @@ class Pickled(NamedTuple):
 
 
 def probe_archive(archive: Archive) -> CheckpointIndex | None:
-    pickled = unpickle_archive(archive)
-    return None if pickled is None else pickled.build(pickled.root)
+    if (pickled := unpickle_archive(archive)) is None:
+        return None
+    if (metadata := _our_metadata(archive)) is None:
+        return pickled.build(pickled.root)
+    # Our tree has the exact types, so it takes the place of the pickle's, placeholders and all.
+    index = pickled.builder.build(pickled.root, pickled.slips, is_quiet=True)
+    index.metadata = metadata
+    if NAMES_KEY in metadata:
+        try:
+            names = json.loads(metadata[NAMES_KEY])
+            index.entries = dict(zip(names, index.entries.values(), strict=True))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise corrupt(archive.location, "the stored names do not fit the tensors") from error
+    return index
+
+
+def _our_metadata(archive: Archive) -> dict[str, str] | None:
+    """None in another tool's file, and in one of ours whose pickle another tool has changed."""
+    path = _pickle_path(archive) or ""
+    if (member := archive.members.get(path.removesuffix(_PICKLE) + METADATA_MEMBER)) is None:
+        return None
+    text = archive.read_header(member, archive.source.verify)
+    metadata = decode_metadata(text, archive.location)
+    return metadata if metadata.get(PICKLE_CRC_KEY) == f"{archive.members[path].crc:08x}" else None
 
 
 def unpickle_archive(archive: Archive) -> Pickled | None:

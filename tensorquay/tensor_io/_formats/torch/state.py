@@ -100,15 +100,17 @@ class StateBuilder:
         self._skipped: list[str] = []
         self._first_problem: Error | None = None
 
-    def build(self, root: Any, slips: list[str], *, is_verified: bool = False) -> CheckpointIndex:
-        """`slips` are the container's, which join the one warning."""
+    def build(
+        self, root: Any, slips: list[str], *, is_verified: bool = False, is_quiet: bool = False
+    ) -> CheckpointIndex:
+        """`slips` are the container's, which join the one warning. `is_quiet` keeps only them."""
         if type(root) is Call and root.name in _MAPPINGS:
             self._reserved = {key for key, _ in root.pairs if type(key) is str}
         tree = self._value(root, None, 0, True)
         visible = len(self._entries)
         self._list_hidden()
         require_one_readable(self._entries, self._first_problem)
-        if notes := slips + self._notes(len(self._entries) - visible):
+        if notes := slips + ([] if is_quiet else self._notes(len(self._entries) - visible)):
             warn(self._location, ". ".join(notes), is_verified=is_verified and not slips)
         return CheckpointIndex("pytorch", self._entries, tree=tree)
 
