@@ -74,6 +74,8 @@ def _find(source: Source, location: Location, guard: MixGuard) -> CheckpointInde
         index = _find_in_folder(source, location, guard, denials) if may_be_marker else None
         return index or _parse(source, location, head)
     try:
+        if "*" in location.name and (index := _find_by_pattern(source, location)):
+            return index
         if index := _find_in_folder(source, location, guard, denials):
             return index
         # A script takes NotFoundError for "start from scratch", so a denial must not become one.
@@ -114,12 +116,33 @@ def _find_in_folder(
         if denials or stat is None or not stat.is_directory:
             return None
     try:
-        return _parse(source, folder.child(_only_candidate(folder, names)))
+        if name := _only_candidate(folder, names):
+            return _parse(source, folder.child(name))
+        if index := _probe_names(source, folder, names, "*"):
+            return index
+        raise _no_checkpoint(folder, names)
     except errors.NotFoundError as absence:
         if not denials:
             raise
         denials[0].add_note(f"As far as can be seen, {absence.args[0]}")
         raise denials[0] from None
+
+
+def _find_by_pattern(source: Source, pattern: Location) -> CheckpointIndex | None:
+    """A name with a `*` chooses one of the sets of files in a folder."""
+    names = []
+    with suppress(errors.PermissionDeniedError):
+        names = source.names(pattern.parent)
+    return _probe_names(source, pattern.parent, names, pattern.name)
+
+
+def _probe_names(
+    source: Source, folder: Location, names: list[str], pattern: str
+) -> CheckpointIndex | None:
+    for format in registry.FORMATS:
+        if format.probe_names and (index := format.probe_names(source, folder, names, pattern)):
+            return index
+    return None
 
 
 @contextmanager
@@ -130,7 +153,7 @@ def _noting(denials: list[errors.Error]) -> Iterator[None]:
         denials.append(denial)
 
 
-def _only_candidate(folder: Location, names: list[str]) -> str:
+def _only_candidate(folder: Location, names: list[str]) -> str | None:
     """A folder may hold one checkpoint under a name of its own, as an adapter's does."""
     patterns = [pattern for format in registry.FORMATS for pattern in format.weights_patterns]
     undecorated = [_DECORATION.sub("", name) for name in names]
@@ -144,6 +167,10 @@ def _only_candidate(folder: Location, names: list[str]) -> str:
                 f"the folder holds several checkpoints; name one of {candidates!r:.300}",
                 url=str(folder),
             )
+    return None
+
+
+def _no_checkpoint(folder: Location, names: list[str]) -> errors.Error:
     problem = f"the folder holds no checkpoint: it has no {SINGLE_FILE_NAME} and no index"
     if any(re.fullmatch(r"step-\d+", name) for name in names):
         problem += ". It looks like a run: name one of its steps, or use CheckpointManager"
@@ -151,12 +178,19 @@ def _only_candidate(folder: Location, names: list[str]) -> str:
     suffixes = tuple(suffix for format in registry.FORMATS for suffix in format.suggested_suffixes)
     if others := sorted(name for name in names if name.endswith(suffixes)):
         problem += f". To read one of its files, name it: {listed(others)}"
-    raise errors.NotFoundError(problem, url=str(folder))
+    return errors.NotFoundError(problem, url=str(folder))
 
 
 def _parse(
     source: Source, location: Location, head: bytes | None = None, *, may_be_index: bool = True
 ) -> CheckpointIndex:
+    for format in registry.FORMATS:
+        for ending, advice in format.part_advice.items():
+            if location.name.endswith(ending):
+                raise errors.InvalidArgumentError(
+                    f"this file is only one part of a {format.name} checkpoint: {advice}",
+                    url=str(location),
+                )
     if head is None:
         head = source.read_start(location, _HEAD_BYTES)
     for format in registry.FORMATS:

@@ -40,6 +40,10 @@ class Format(NamedTuple):
     """Gets each file that no signature matches, and its first bytes."""
     probe_path: Callable[[Source, Location], _Found] | None = None
     """Gets each prefix, and each folder that has none of the `weights_names`."""
+    probe_names: Callable[[Source, Location, Sequence[str], str], _Found] | None = None
+    """Gets a folder that nothing else fits, its files, and a pattern for those that are meant."""
+    part_advice: Mapping[str, str] = {}
+    """By the ending of a file that is only a part of a checkpoint, what to open instead."""
 
     write: Callable[[WriteJob], None] | None = None
     check_tensors: Callable[[Sequence[OutgoingTensor]], None] = lambda tensors: None

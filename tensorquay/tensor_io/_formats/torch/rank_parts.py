@@ -3,8 +3,10 @@
 from typing import Any
 
 from tensorquay.tensor_io._formats.torch.pickle import Call
+from tensorquay.tensor_io._model.index import Shape
+from tensorquay.tensor_io._model.limits import TENSOR_RANK
 
-_MOST_FIELDS = 16
+_MOST_FIELDS = 32
 
 
 def rank_parts(node: Any) -> list[Any]:
@@ -12,19 +14,19 @@ def rank_parts(node: Any) -> list[Any]:
     if type(node) is not Call or not node.name.startswith("torch.distributed."):
         return []
     if node.name.endswith(".DTensor"):
-        local = _field(node, "_local_tensor")
-        return [] if _is_whole(local, _field(node, "_spec")) else [local]
+        local = fields(node).get("_local_tensor")
+        return [] if _is_whole(local, fields(node).get("_spec")) else [local]
     match node.state:
         case (list(shards), metadata, *_) if node.name.endswith(".ShardedTensor"):
-            every = _field(metadata, "shards_metadata")
+            every = fields(metadata).get("shards_metadata")
             is_whole = type(every) is list and len(every) == len(shards) == 1
-            return [] if is_whole else [_field(shard, "tensor") for shard in shards]
+            return [] if is_whole else [fields(shard).get("tensor") for shard in shards]
     return []
 
 
 def _is_whole(local: Any, spec: Any) -> bool:
     """A replica is whole, as is the shard of a lone rank. A partial sum has only the shape."""
-    match local, _field(spec, "tensor_meta"), _field(spec, "placements"):
+    match local, fields(spec).get("tensor_meta"), fields(spec).get("placements"):
         case Call(args=(_, _, tuple(shape), *_)), Call(args=(Call(args=(whole,)), *_)), tuple(how):
             names = (it.name if type(it) is Call else "" for it in how[:_MOST_FIELDS])
             is_shape = all(type(size) is int for size in shape)
@@ -36,11 +38,22 @@ def _places_values(placement: str) -> bool:
     return placement.endswith(("Replicate", "Shard"))
 
 
-def _field(node: Any, name: str) -> Any:
-    """An attribute of a pickled object, whose state is a dict, or one more for its slots."""
+def fields(node: Any) -> dict[str, Any]:
+    """The attributes of a pickled object, whose state is a dict, or one more for its slots."""
     state = node.state if type(node) is Call else None
-    for fields in state[:2] if type(state) is tuple else (state,):
-        for key, value in fields.pairs[:_MOST_FIELDS] if type(fields) is Call else ():
-            if key == name:
-                return value
-    return None
+    return {
+        key: value
+        for part in (state[:2] if type(state) is tuple else (state,))
+        for key, value in (part.pairs[:_MOST_FIELDS] if type(part) is Call else ())
+        if type(key) is str
+    }
+
+
+def sizes(node: Any) -> Shape:
+    """A pickled `torch.Size`, or a tuple or list like one. Raises ValueError for anything else."""
+    if type(node) is Call and node.name == "torch.Size" and len(node.args) == 1:
+        node = node.args[0]
+    is_short = type(node) in (tuple, list) and len(node) <= TENSOR_RANK.most
+    if is_short and all(type(size) is int and 0 <= size < 1 << 59 for size in node):
+        return tuple(node)
+    raise ValueError("a size or an offset is invalid")

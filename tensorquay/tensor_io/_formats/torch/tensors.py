@@ -183,8 +183,7 @@ class Views:
             case Call(name="torch._utils._rebuild_tensor_v3", args=args) if len(args) > 6:
                 storage, flags = self._storage(args[0])[0], args[7:8]
                 dtype_name = args[6].name.removeprefix("torch.") if type(args[6]) is Global else ""
-                is_missing = dtype_name in _HALF_COMPLEX and extended_dtype(dtype_name) is None
-                if is_missing or dtype_name not in _DTYPES:
+                if not _is_known(dtype_name):
                     return None
             case _:
                 return None
@@ -229,10 +228,7 @@ class Views:
             if last + dtype.itemsize > storage.nbytes:
                 raise corrupt(self._location, f"tensor {listed([name])} leaves its storage")
             piece = self._piece(view, first, last + dtype.itemsize, strides)
-        packing = None
-        if view.dtype_name == _FLOAT4:
-            packing = Packing("F4", (*shape[:-1], 2 * math.prod(shape[-1:])))
-        return Entry(name, dtype, shape, (piece,), packing)
+        return Entry(name, dtype, shape, (piece,), _packing(view.dtype_name, shape))
 
     def _piece(self, view: View, first: int, end: int, strides: Shape) -> Piece:
         storage, itemsize = view.storage, _DTYPES[view.dtype_name].itemsize
@@ -253,6 +249,24 @@ class Views:
         if not _is_c_order(view.shape, strides, itemsize):
             piece.strides = strides
         return piece
+
+
+def blank_entry(name: str, dtype_name: str, shape: Shape) -> Entry | None:
+    """An entry that has yet to get its pieces, or None if torch's dtype cannot be read."""
+    if not _is_known(dtype_name):
+        return None
+    return Entry(name, _DTYPES[dtype_name], shape, (), _packing(dtype_name, shape))
+
+
+def _is_known(dtype_name: str) -> bool:
+    is_missing = dtype_name in _HALF_COMPLEX and extended_dtype(dtype_name) is None
+    return not is_missing and dtype_name in _DTYPES
+
+
+def _packing(dtype_name: str, shape: Shape) -> Packing | None:
+    if dtype_name != _FLOAT4:
+        return None
+    return Packing("F4", (*shape[:-1], 2 * math.prod(shape[-1:])))
 
 
 def _lazy_signs(metadata: Any = None) -> tuple[bool, bool]:
