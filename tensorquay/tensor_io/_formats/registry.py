@@ -1,6 +1,6 @@
 """The list of formats. A new format is its own module or folder, and one line in `FORMATS`."""
 
-from tensorquay.tensor_io._formats import gguf, numpy, tensorflow, torch
+from tensorquay.tensor_io._formats import gguf, numpy, tensorflow, torch, torch_distributed
 from tensorquay.tensor_io._formats.folder import index, pieces, sharded
 from tensorquay.tensor_io._formats.folder.writer import write_folder
 from tensorquay.tensor_io._formats.record import Format, lazy
@@ -48,6 +48,8 @@ FORMATS = (
     numpy.NPZ,
     gguf.GGUF,
     tensorflow.TENSORFLOW,
+    torch_distributed.PYTORCH_DISTRIBUTED,
+    torch_distributed.PYTORCH_RANKS,
 )
 
 

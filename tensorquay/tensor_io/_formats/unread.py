@@ -47,11 +47,6 @@ _UNREAD = (
     Unread("TensorFlow frozen graph", _load("TensorFlow"), rb"\x0a", suffix=".pb"),
     Unread("Flax msgpack", _load("flax.serialization"), rb"[\x81-\x8f\xde\xdf]", suffix=".msgpack"),
     Unread("plain pickle", _load("pickle, if you trust it,"), rb"\x80[\x02-\x05]"),
-    Unread(
-        "PyTorch distributed checkpoint",
-        _load("torch.distributed.checkpoint"),
-        markers=("__0_0.distcp",),
-    ),
     Unread("PyTorch export (PT2)", _load("torch.export.load"), markers=("archive_format",)),
 )
 

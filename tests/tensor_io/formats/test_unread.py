@@ -36,7 +36,6 @@ def test_a_file_in_a_format_that_is_not_read_is_named(tmp_path, expected):
         ("_CHECKPOINT_METADATA", "Orbax"),
         ("100/_CHECKPOINT_METADATA", "Orbax"),
         ("tf_model.h5", "HDF5"),
-        ("__0_0.distcp", "PyTorch distributed"),
     ],
 )
 def test_a_folder_in_a_format_that_is_not_read_is_named(tmp_path, marker, expected):

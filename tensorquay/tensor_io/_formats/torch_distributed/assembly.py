@@ -114,7 +114,9 @@ class _Assembly:
             return _MAPPINGS[first.name](joined)
         is_sequence = all(type(it) in (list, tuple) for it in nodes.values())
         if is_sequence and len(set(map(len, nodes.values()))) == 1:
-            columns = (dict(zip(nodes, it, strict=True)) for it in zip(*nodes.values(), strict=True))
+            columns = (
+                dict(zip(nodes, it, strict=True)) for it in zip(*nodes.values(), strict=True)
+            )
             return type(first)(self._join(its, (*path, at)) for at, its in enumerate(columns))
         name = leaf_name(path)
         self._count(len(name) // 32)
@@ -223,7 +225,9 @@ def _is_plain_mapping(node: Any) -> bool:
         type(node) is Call
         and node.name in _MAPPINGS
         and not node.args
-        and all(type(key) is str or (type(key) is int and abs(key) < 1 << 60) for key, _ in node.pairs)
+        and all(
+            type(key) is str or (type(key) is int and abs(key) < 1 << 60) for key, _ in node.pairs
+        )
     )
 
 

@@ -102,7 +102,9 @@ class _Parser:
     def _path(self, path: Any) -> tuple[str | int, ...]:
         TREE_DEPTH.check(len(_exactly(tuple, path)), self._location)
         _exactly(str, path[0])
-        self._expanded += sum(len(key if type(key) is str else str(_exactly(int, key))) for key in path)
+        self._expanded += sum(
+            len(key if type(key) is str else str(_exactly(int, key))) for key in path
+        )
         self._limit.check(self._expanded, self._location)
         return tuple(path)
 
@@ -112,7 +114,9 @@ class _Parser:
         key, place = fields(index), fields(info)
         if (name := _exactly(str, place["relative_path"])) not in self._files:
             self._files[name] = shard_location(self._location, name)
-        transforms = tuple(_exactly(str, it) for it in (place.get("transform_descriptors") or ())[:8])
+        transforms = tuple(
+            _exactly(str, it) for it in (place.get("transform_descriptors") or ())[:8]
+        )
         offset, nbytes = _exactly(int, place["offset"]), _exactly(int, place["length"])
         start = () if key.get("offset") is None else sizes(key["offset"])
         item = Item(self._files[name], offset, nbytes, transforms)

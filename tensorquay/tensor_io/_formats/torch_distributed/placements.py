@@ -115,7 +115,9 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     if "_layout" not in mesh:
         return sizes((mesh.get("mesh") or mesh["_mesh"]).args[2])
     layout = fields(mesh["_layout"])
-    axes = [fields(it)["shape"] for it in layout["axes"][:64]] if "axes" in layout else layout["shape"]
+    axes = (
+        [fields(it)["shape"] for it in layout["axes"][:64]] if "axes" in layout else layout["shape"]
+    )
     return tuple(math.prod(sizes(it if type(it) is tuple else (it,))) for it in axes[:64])
 
 

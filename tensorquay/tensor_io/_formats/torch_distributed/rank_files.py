@@ -1,4 +1,4 @@
-"""Finds the set of files that ranks wrote with `torch.save`, one each, and reads it as one state."""
+"""Finds the set of files that the ranks of a job wrote with `torch.save`, one each."""
 
 import re
 from collections import defaultdict
@@ -48,7 +48,7 @@ def probe_names(
     chosen = list(filter(holds_parts, models or others))
     if len(chosen) > 1:
         raise InvalidArgumentError(
-            f"the folder holds several sets of ranks' files; name one, with its *: {listed(chosen)}",
+            f"the folder has several sets of ranks' files; name one, with its *: {listed(chosen)}",
             url=str(folder),
         )
     if not chosen:

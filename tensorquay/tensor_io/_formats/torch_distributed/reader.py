@@ -1,4 +1,4 @@
-"""Reads a checkpoint of `torch.distributed.checkpoint`: `.metadata`, and the files that it names."""
+"""Reads what `torch.distributed.checkpoint` writes: `.metadata`, and the files that it names."""
 
 import math
 import re
