@@ -9,6 +9,7 @@ from typing import NamedTuple
 from benchmarks.remote import BUCKET
 from benchmarks.slow_link import REPLY_DELAY
 from benchmarks.snapshots import remote_snapshot
+from benchmarks.torch_distributed import local_load_distributed
 
 OURS, OURS_OBSTORE = "tensorquay", "tensorquay, obstore engine"
 _BUDGET = 256 << 20
@@ -237,6 +238,7 @@ def local_import(inputs):
 
 CASES = {
     "local-load": local_load,
+    "local-load-pytorch-distributed": local_load_distributed,
     "local-cold": local_cold,
     "local-mmap": local_mmap,
     "local-save": local_save,

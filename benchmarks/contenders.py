@@ -79,6 +79,19 @@ def tensorquay_snapshot(url, disk_dir):
     return Work(lambda: tq.snapshot(url), tq.load)
 
 
+def dcp_load(url):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    def run():
+        stored = dcp.FileSystemReader(url).read_metadata().state_dict_metadata
+        state = {key: torch.empty(it.size, dtype=it.properties.dtype) for key, it in stored.items()}
+        dcp.load(state, checkpoint_id=url, no_dist=True)
+        return state
+
+    return Work(run)
+
+
 def safetensors_load(url, cold=False, backend="mmap"):
     from safetensors.numpy import load_file
 

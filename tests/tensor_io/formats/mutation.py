@@ -99,6 +99,21 @@ def make_targets(folder):
             file, file, members[key], lambda data, m=members, k=key: zipped({**m, k: data})
         )
 
+    for name, file in {
+        "metadata": "plain/.metadata",
+        "rank-metadata": "uncoordinated/__1.metadata",
+        "items": "plain/__1_0.distcp",
+        "zstd": "zstd/__1_0.distcp",
+        "safetensors": "safetensors/__1_0.distcp",
+    }.items():
+        path = copied(f"dcp-{name}", "torch-distributed") / file
+        add(f"dcp-{name}", path, path.parent)
+    ranks = copied("ranks", "torch-distributed/ranks")
+    held, key = unzipped(ranks / "rank1.pt"), "rank1/data.pkl"
+    targets["pickle-ranks"] = Target(
+        ranks / "rank1.pt", ranks, held[key], lambda data, k=key: zipped({**held, k: data})
+    )
+
     bundles = copied("tensorflow", "tensorflow")
     add("tensorflow-index", bundles / "named.index")
     add("tensorflow-partitions", bundles / "partitioned.index")

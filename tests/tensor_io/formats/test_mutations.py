@@ -8,11 +8,13 @@ from tests.tensor_io.formats.values import assert_same
 
 # A changed bit in these can only give an error, or the tensors as they were.
 CHECKSUMMED = [
+    "dcp-items", "dcp-zstd",
     "npz", "npz-compressed", "torch-zip", "tensorflow-index", "tensorflow-partitions",
     "tensorflow-data", "tensorflow-snappy", "ours-safetensors", "ours-npz", "ours-tensorflow",
     "ours-index",
 ]  # fmt: skip
 UNPROTECTED = [
+    "dcp-metadata", "dcp-rank-metadata", "dcp-safetensors", "pickle-ranks",
     "npy", "gguf", "gguf-split", "torch-legacy", "pickle-views", "pickle-nested",
     "pickle-nested-protocol5", "pickle-module", "pickle-parts", "tensorflow-state", "safetensors",
     "gguf-quantized", "index-signed", "index-pieces", "index-pytorch",
