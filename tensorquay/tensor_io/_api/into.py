@@ -74,7 +74,8 @@ class Into(Matcher):
         for name in self._containers:
             self.expect_only_claimed(self._inside(name))
         sharded = {name: placement_of(it) for name, it in self.divided.items() if is_dtensor(it)}
-        shard_optimizers(self, dict.fromkeys(self.given) | sharded)
+        targets = dict.fromkeys(self.given) | sharded
+        shard_optimizers(self, targets, only_if_given=not self.has_objects)
         self.conclude("filled", strict=strict)
         if self.divided:
             fills.plan.skip_other_ranks_rows(fills.box_sizes)

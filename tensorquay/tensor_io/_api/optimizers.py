@@ -17,11 +17,14 @@ from tensorquay.tensor_io._model.tree import tensor_refs
 _REMEDY = "pass the optimizer itself in into="
 
 
-def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> None:
+def shard_optimizers(
+    load: Matcher, targets: Mapping[str, Placement | None], *, only_if_given: bool = False
+) -> None:
     """Takes each target by its stored name, with its placement if it is a DTensor.
 
     A state tensor was saved in the shape and the pieces of its parameter. So it is placed as the
-    targets that were saved so, if they agree.
+    targets that were saved so, if they agree. With `only_if_given`, an optimizer that the targets
+    leave out stays whole, which programs that use torch's `full_state_dict=True` rely on.
     """
     if not (load.fresh_optimizers or any(targets.values()) or is_optimizer_state(load.chosen.tree)):
         return
@@ -38,7 +41,9 @@ def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> 
             if entry.shape and not any(ref.name in it for it in settled):
                 layout = _layout(entry)
                 choices[ref.name] = by_layout.get((key, layout)) or by_layout[None, layout]
-        if all(len({it and it.device for it in found}) == 1 for found in choices.values()):
+        is_given = name in map(load.find, load.fresh_optimizers)
+        agree = all(len({it and it.device for it in found}) == 1 for found in choices.values())
+        if agree and (is_given or not only_if_given or not any(map(any, choices.values()))):
             for tensor, (placement, *_) in choices.items():
                 kind = options.kind_for(chosen.kinds[tensor])
                 if placement and framework_for(kind) is framework_for(placement.kind):
@@ -46,7 +51,7 @@ def shard_optimizers(load: Matcher, targets: Mapping[str, Placement | None]) -> 
                     load.placements[tensor] = placement._replace(dtype=dtype, kind=kind)
             continue
         sharded = are_optimizers_sharded(stored)
-        if sharded == {True} and name in map(load.find, load.fresh_optimizers):
+        if sharded == {True} and is_given:
             problem = "this optimizer has taken no step, so nothing says how to shard its state"
             load.refuse(name, f"{problem}; {_REMEDY}")
         elif any(sharded or map(any, choices.values())):

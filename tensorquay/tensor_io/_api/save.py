@@ -109,9 +109,9 @@ def save(
     Args:
         url: A name that ends in .safetensors, .npz or .npy is one file. Any other is a folder of
             safetensors shards with an index. Parent folders are created.
-        state: A tree of dicts, lists and tuples, with arrays, tensors, None, numbers, strings and
-            bytes as leaves. It must not change until the call returns. An open checkpoint stands
-            for the state that it holds.
+        state: A tree of containers, dataclasses and the like, with tensors and plain values as
+            leaves. It must not change until the call returns. An open checkpoint stands for the
+            state that it holds.
         metadata: Strings to store beside the tensors.
         format: "safetensors", "safetensors-sharded", "npz", "npy" or "tensorflow", whatever the
             name ends in.

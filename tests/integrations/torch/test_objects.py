@@ -61,7 +61,6 @@ def resume_through_state_dicts(url):
     c = tq.integrations.torch.coordinator()
     ways = (
         lambda model, optimizer: {"into": {"model": model, "optimizer": optimizer}},
-        lambda model, optimizer: {"into": {"model": model}},
         lambda model, optimizer: {"like": {"model": model, "optimizer": optimizer}},
         lambda model, optimizer: {"like": {"model": model, "optimizer": None}},
     )
@@ -77,6 +76,15 @@ def resume_through_state_dicts(url):
         for name, state in tq.load(f"{url}/{saved}", coordinator=c, **options).items():
             resumed[name].load_state_dict(state)
         assert gathered(advance(resumed)) == expected, (saved, list(options))
+
+    # An optimizer that is left out is sharded beside a module, and stays whole beside tensors.
+    resumed = build("fsdp", 3)
+    with pytest.warns(UserWarning, match="pass the optimizer itself"):
+        whole = tq.load(f"{url}/pieces", into={"model": resumed["model"].state_dict()})
+    assert {type(it["exp_avg"]) for it in whole["optimizer"]["state"].values()} == {torch.Tensor}
+    state = tq.load(f"{url}/pieces", into={"model": resumed["model"]})
+    resumed["optimizer"].load_state_dict(state["optimizer"])
+    assert gathered(advance(resumed)) == expected
 
     # Without the model, only the optimizer's own parameters tell whether whole tensors will do.
     plain = build("ddp", 2)["optimizer"]
@@ -99,11 +107,12 @@ def resume_through_state_dicts(url):
     for keys in (["a", "b"], [0, 1]):
         state = {key: {"sum": torch.ones(6, 6)} for key in keys}
         saved = {"state": state, "param_groups": [{"params": keys}]}
+        into = {"model": model, "optimizer": {**saved, "state": {}}}
         weights = {key: torch.ones(6, 6) for key in cuts}
         tq.save(f"{url}/square", {"model": weights, "optimizer": saved}, coordinator=c)
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
-            state = tq.load(f"{url}/square", into={"model": model})["optimizer"]["state"]
+            state = tq.load(f"{url}/square", into=into)["optimizer"]["state"]
         got = [list(getattr(it["sum"], "placements", ())) for it in state.values()]
         assert got == ([[], []] if 0 in keys else list(cuts.values()))
         assert sum("pass the optimizer itself" in str(it.message) for it in seen) == (0 in keys)
