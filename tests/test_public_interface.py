@@ -16,11 +16,14 @@ from tensorquay.cli import _tensorquay
 from tests.support.requirements import need_module
 
 PROMISES = Path(__file__).with_name("public_interface.txt")
-TORCH = "tensorquay.integrations.torch"
+PEERS = {
+    f"tensorquay.integrations.{name}": name
+    for name in ("torch", "jax", "lightning", "transformers")
+}
 MODULES = [
     *("tensorquay", "tensorquay.fs", "tensorquay.aio", "tensorquay.aio.fs", "tensorquay.cache"),
     *("tensorquay.testing", "tensorquay.integrations.gfile", "tensorquay.integrations.fsspec"),
-    TORCH,
+    *PEERS,
 ]
 
 
@@ -101,8 +104,8 @@ def promises():
 
 @pytest.mark.parametrize("section", [*MODULES, "command"])
 def test_what_was_promised_holds_and_what_is_public_is_promised(section):
-    if section == TORCH:
-        need_module("torch")
+    if section in PEERS:
+        need_module(PEERS[section])
     promised, found = promises()[section], facts(section)
     assert sorted(promised - found) == [], "programs that use these would break"
     assert sorted(found - promised) == [], "make these private, or promise them"
