@@ -128,12 +128,16 @@ class Operation:
                 while not done.wait(_KEEP_ALIVE_SECONDS):
                     self.keep_alive()
 
-        (thread := threading.Thread(target=beat, name="tensorquay-alive", daemon=True)).start()
+        thread = threading.Thread(target=beat, name="tensorquay-alive", daemon=True)
         try:
+            with suppress(RuntimeError):  # Python may start no thread while it exits.
+                if self.world_size > 1:
+                    thread.start()
             yield
         finally:
             done.set()
-            thread.join()
+            if thread.is_alive():
+                thread.join()
 
     @contextmanager
     def reporting(self, option: ProgressOption, label: str) -> Iterator[Progress]:

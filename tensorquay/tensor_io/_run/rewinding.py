@@ -44,10 +44,11 @@ def _rewind(run: Run, number: int, operation: Operation) -> bool:
         except errors.Error as error:
             raise _refusal(error, f"step {step.number} has to be removed by hand") from error
     for higher in later:  # The highest goes first, so that a kill leaves an earlier run.
-        operation.keep_alive()
-        if higher in run.old_copies:
-            removal.clear(run, run.old_copy(higher), higher)
-        removal.clear(run, run.step_folder(higher), higher)
+        operation.keep_alive()  # It raises if a rank has failed.
+        with operation.staying_alive():
+            if higher in run.old_copies:
+                removal.clear(run, run.old_copy(higher), higher)
+            removal.clear(run, run.step_folder(higher), higher)
     return True
 
 
