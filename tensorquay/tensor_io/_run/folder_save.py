@@ -17,6 +17,7 @@ from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.internal import InternalFile
 from tensorquay.filesystems._files.pinned import PinnedFile
 from tensorquay.filesystems._folders import manifest, transfer
+from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD
 from tensorquay.filesystems._folders.contents import inside, mismatch
 from tensorquay.filesystems._folders.file_checksum import FileChecksum
 from tensorquay.filesystems._folders.manifest import Entry, Manifest, folders_above, stamp_of
@@ -144,12 +145,13 @@ class FolderSave:
 
     def _upload(self, name: str) -> tuple[str, tuple[int, str]]:
         self._note_progress(0)
-        with (
-            self._open(name) as file,
-            transfer.open_sized(inside(self._folder, name), file.size) as writer,
-        ):
+        with self._open(name) as file:
             checksum = FileChecksum(file)
-            copy_windows(checksum.windows(), writer, self._note_progress)
+            try:
+                with transfer.open_sized(inside(self._folder, name), file.size) as writer:
+                    copy_windows(checksum.windows(), writer, self._note_progress)
+            except errors.NotFoundError as cause:  # The folder was there when it was marked.
+                raise self._overtaken() from cause
         return name, (file.size, checksum.finish())
 
     def _open(self, name: str) -> InternalFile:
@@ -167,12 +169,8 @@ class FolderSave:
         entries = {name: Entry(*it) for report in reports for name, it in report.items()}
         present = step_files.list_files(self._folder, entries)
         self._operation.keep_alive()
-        if not self._owns_folder():
-            raise errors.AbortedError(
-                "another writer has begun to save this step, or `tensorquay gc` has deleted it, so "
-                "it was not committed. The ranks of one job need a manager with coordinator=",
-                url=str(self._folder[1]),
-            )
+        if manifest.read(self._folder) != self._mark:
+            raise self._overtaken()
         for name, entry in entries.items():
             if mismatch(entry, present.get(name)):
                 raise errors.AbortedError(
@@ -190,18 +188,25 @@ class FolderSave:
         self._mark = None  # A write that seems to fail may still land.
         manifest.write(self._folder, complete)
 
-    def _owns_folder(self) -> bool:
-        return manifest.read(self._folder) == self._mark
+    def _overtaken(self) -> errors.AbortedError:
+        return errors.AbortedError(
+            "another writer has begun to save this step, or `tensorquay gc` has deleted it, so it "
+            "was not committed. The ranks of one job need shared storage, and a coordinator=",
+            url=str(self._folder[1]),
+        )
 
     def _abandon(self) -> None:
         with suppress(errors.Error):
-            if self._mark is None or not self._owns_folder():
+            if self._mark is None or (now := manifest.read(self._folder)) not in (None, self._mark):
                 return
-            names = step_files.owned_by(self._mark)
+            present = step_files.list_files(self._folder, names := step_files.owned_by(self._mark))
+            if now is None:  # Without the mark, an index that came later would look like a step.
+                if any(map(OUR_SHARD.fullmatch, present.keys() - names)):
+                    return  # It was not `gc` that removed it, but another writer's tensor step.
+                step_files.mark(self._folder, names)
             if len(self._ranks) == 1:
                 step_files.discard(self._folder, names)
             else:  # The mark stays, since another rank's file may still arrive.
-                present = step_files.list_files(self._folder, names)
                 step_files.delete_files(self._folder, names & present.keys())
 
     def _size(self, name: str) -> int:

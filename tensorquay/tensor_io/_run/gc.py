@@ -139,11 +139,17 @@ def _step_as_garbage(
 def _replaced_number(run: Run, folder: Location) -> int | None:
     """For the old copy of a step whose replacement is committed and whole."""
     match = STEP_FOLDER.fullmatch(folder.name)
-    if not (match and match[2] and run.find_in(folder, number := int(match[1]))):
+    if not (match and match[2] and (old := run.find_in(folder, number := int(match[1])))):
         return None
     new = run.find_in(run.step_folder(number), number)
-    contents = run.contents(new) if new and not new.problem else None
-    return number if contents and contents.files.are_whole() else None
+    if not (new and not new.problem and (contents := run.contents(new))):
+        return None
+    # While both are one version, a save may be about to delete the original.
+    if (copied := None if old.problem else run.contents(old)) and (
+        (old.attempt, set(copied.files.names)) == (new.attempt, set(contents.files.names))
+    ):
+        return None
+    return number if contents.files.are_whole() else None
 
 
 def _require_whole(folder: Location, committed: list[Shards]) -> None:

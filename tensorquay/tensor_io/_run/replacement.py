@@ -4,7 +4,7 @@ A folder step's files have the user's names, so the new ones cannot lie beside t
 step is therefore copied to `step-N.old`, where readers find it until the new one is committed.
 """
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from tensorquay.filesystems._folders import manifest, transfer
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, marks_checkpoint
@@ -100,7 +100,8 @@ def _copy_aside(run: Run, step: Step, names: tuple[str, ...]) -> None:
     stats = step_files.list_files(source, names)
     present = [name for name in names if name in stats]
     needed = [step.index_file.name, *present]
-    with keeping_manifests([target], are_folders=True):
+    # `gc` may take the copy, and its folder, for a leftover while it is being made.
+    with suppress(errors.NotFoundError), keeping_manifests([target], are_folders=True):
         if step.manifest is not None:
             step_files.mark(target, names)
         step_files.make_folders(target, needed)
@@ -109,7 +110,10 @@ def _copy_aside(run: Run, step: Step, names: tuple[str, ...]) -> None:
             copy(step.index_file.name)
         else:
             manifest.write(target, step.manifest)
-    if not step_files.list_files(target, needed).keys() >= set(needed):
+    is_whole = step_files.list_files(target, needed).keys() >= set(needed)
+    if not (is_whole and run.find_in(target[1], step.number)):
+        with keeping_manifests([target], are_folders=True, deleting=True):
+            step_files.discard(target, {*filter(manifest.is_content, needed)})
         raise errors.AbortedError(
             f"the copy of step {step.number} was deleted as it was made, as by `tensorquay gc`, "
             "so the step was not replaced",

@@ -70,10 +70,13 @@ def is_struck(kind, at, url, change):
 
 
 def collect(url):
-    """Afterwards the run holds the files of its steps and no others."""
+    """Afterwards the run holds its steps' files and no others, but for a copy that equals one."""
     assert command.run("gc", url, "--older-than", "0", "--delete").exit_code == 0
     run = tq.CheckpointManager(url)
     needed = sum(len(tree(run.snapshot(step))) for step in run.steps())
+    step, copy = url / "step-00000001", url / "step-00000001.old"
+    if step.exists() and copy.exists() and tree(step) == tree(copy):
+        needed += len(tree(copy))
     assert len(tree(url)) == needed
 
 
@@ -113,6 +116,32 @@ def test_a_save_that_stops_leaves_the_old_step_or_the_new(tmp_path, kind, case):
         if not struck:
             break
     assert [found for found, _ in itertools.groupby(seen)] == expected
+
+
+@pytest.mark.parametrize("first", [save, save_tensors])
+def test_gc_amid_a_replacement_may_stop_it_but_costs_no_step(tmp_path, monkeypatch, first):
+    monkeypatch.setattr("tensorquay.filesystems._folders.trees._SMALL_FILES_AT_ONCE", 1)
+    first(tq.CheckpointManager(tmp_path / "before"), 1, 1)
+    for at in itertools.count():
+        url = shutil.copytree(tmp_path / "before", tmp_path / str(at))
+        changes = itertools.count()
+
+        def collect_twice(call, proceed, at=at, url=url, changes=changes):
+            result = proceed()
+            is_write = call.operation in ("writable_file.close", "copy_file")
+            if is_write and next(changes) in (at, at + 2):
+                command.run("gc", url, "--older-than", "0", "--delete")
+            return result
+
+        version = 1
+        with suppress(tq.AbortedError):
+            save(tq.CheckpointManager(hooked(url, collect_twice)), 1, 2)
+            version = 2
+        collect(url)
+        assert versions(tq.CheckpointManager(url)) == {1: version}
+        if next(changes) <= at:
+            break
+    assert version == 2
 
 
 def test_deaths_in_a_row_on_a_store_never_lose_the_step(s3):

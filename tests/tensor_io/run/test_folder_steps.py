@@ -429,19 +429,6 @@ class TestAWriterThatOutlivesTheBlock:
         assert run.steps() == [] if error else version_of(run.load()) == 1
 
 
-def test_a_step_whose_copy_gc_has_taken_is_not_replaced(tmp_path):
-    def collect(call, proceed):
-        result = proceed()
-        if call.operation == "copy_file" and call.path.endswith("latest"):
-            os.remove(tmp_path / "step-00000001.old" / "latest")
-        return result
-
-    save(run := tq.CheckpointManager(tmp_path), 1, 1)
-    with pytest.raises(tq.AbortedError, match="was not replaced"):
-        save(tq.CheckpointManager(hooked(tmp_path, collect)), 1, 2)
-    assert versions(run) == {1: 1}
-
-
 def test_the_golden_run_is_read_and_is_what_is_written_today(tmp_path):
     golden = Path(__file__).parents[2] / "golden" / "folder-steps-v1"
     run = tq.CheckpointManager(shutil.copytree(golden, tmp_path / "run"))
