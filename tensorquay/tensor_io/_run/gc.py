@@ -70,6 +70,7 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
     """Reports on each folder, top down. Garbage is what arrived before `before_ns`."""
     uploads = _unfinished_uploads(top, storage_options)
     named: set[Location] = set()
+    of_steps: set[Location] = set()
     try:
         top_entries = fs.scandir(top.url, storage_options=storage_options)
     except NotFoundError:
@@ -85,6 +86,7 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
             entries = top_entries if folder is top else _entries(folder, storage_options)
             whole, of_step = _step_as_garbage(folder, entries, storage_options)
             named |= of_step
+            of_steps |= of_step
             if whole is not None:
                 yield _by_age(folder, [*leftovers, whole], before_ns)
                 continue
@@ -100,7 +102,9 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
                     named |= locations
                     committed += [shards] if name in (INDEX_NAME, PIECES_INDEX_NAME) else []
                 except DataLossError:
-                    if leftovers:  # With nothing to delete, an unreadable index does not matter.
+                    # An unreadable index does not matter with nothing to delete, or in a folder
+                    # step, whose manifest says which files it needs.
+                    if leftovers and folder.child(name) not in of_steps:
                         raise
             unnamed = [x for x in leftovers if x.kind != "shard" or x.location not in named]
             report = _by_age(folder, unnamed, before_ns)

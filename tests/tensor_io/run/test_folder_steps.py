@@ -145,7 +145,9 @@ def test_gc_and_verify_take_a_steps_files_as_they_are(tmp_path):
     written = {shard: b"?", f"sub/{shard}": b"?", INDEX: b"?", "model.safetensors": b"?"}
     with (run := tq.CheckpointManager(tmp_path)).folder(1) as path:
         put(path, written)
+    (leftover := tmp_path / "step-00000001" / ".a.0123456789abcdef.tq-tmp").touch()
     assert command.run("gc", tmp_path, "--older-than", "0", "--delete").exit_code == 0
+    assert not leftover.exists()
     assert command.run("verify", tmp_path).exit_code == 0
     assert tree(run.snapshot()) == written
 
