@@ -258,7 +258,13 @@ class CheckpointManager:
             storage_options=self._run.storage_options,
         )
         self._queue.drain()
-        read_step = partial(load_step, self._run, self._coordinator, read)
+
+        def read_step(step: Step) -> Any:
+            # An earlier step may lack a target, which would then keep this one's damaged bytes.
+            if fallback and into is not None and not strict:
+                self._resumer.require_undamaged(step)
+            return load_step(self._run, self._coordinator, read, step)
+
         return self._resumer.read(wanted, read_step, fallback)
 
     def snapshot(self, step: int | None = None, *, fallback: bool = False) -> str:

@@ -60,6 +60,16 @@ class Resumer:
                 return self._read(wanted, read, fallback)
         return self._read(wanted, read, fallback)
 
+    def require_undamaged(self, step: Step) -> None:
+        """Rank 0 reads the whole step. Problems other than damage are left to the load."""
+
+        def check(operation: Operation) -> None:
+            problem = problem_with(self._run, step, operation, in_full=True)
+            if isinstance(problem, errors.DataLossError):
+                raise problem
+
+        self._decide(check)
+
     def _read(self, wanted: int | None, read: Callable[[Step], T], fallback: bool) -> T:
         run = self._run
         step = self._choose(lambda _: run.latest() if wanted is None else run.find(wanted))

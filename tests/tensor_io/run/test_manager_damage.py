@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import tensorquay as tq
@@ -139,3 +140,14 @@ def test_a_fallback_loads_the_same_names_even_from_an_iterator(tmp_path):
     run = damaged_run(tmp_path, [1, 2], [2])
     with pytest.warns(UserWarning, match="loading step 1"):
         assert list(run.load(fallback=True, names=iter(["*"]))) == list(run.load(1, names="*"))
+
+
+def test_a_target_that_the_good_step_lacks_keeps_nothing_of_the_damaged_one(tmp_path):
+    run = tq.CheckpointManager(tmp_path)
+    run.save(1, {"old": np.full(4, 1)})
+    run.save(2, {"old": np.full(4, 2), "new": np.full(4, 2)})
+    flip_last_byte(shards_in(tmp_path / "step-00000002")[-1])
+    into = {"old": np.full(4, 0), "new": np.full(4, 0)}
+    with pytest.warns(UserWarning, match="loading step 1"), pytest.warns(tq.MismatchWarning):
+        run.load(fallback=True, into=into, strict=False)
+    assert (into["old"].tolist(), into["new"].tolist()) == ([1] * 4, [0] * 4)
