@@ -70,6 +70,7 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
     """Reports on each folder, top down. Garbage is what arrived before `before_ns`."""
     uploads = _unfinished_uploads(top, storage_options)
     named: set[Location] = set()
+    of_steps: set[Location] = set()
     try:
         top_entries = fs.scandir(top.url, storage_options=storage_options)
     except NotFoundError:
@@ -85,6 +86,7 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
             entries = top_entries if folder is top else _entries(folder, storage_options)
             whole, of_step = _step_as_garbage(folder, entries, storage_options)
             named |= of_step
+            of_steps |= of_step
             if whole is not None:
                 yield _by_age(folder, [*leftovers, whole], before_ns)
                 continue
@@ -100,7 +102,9 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
                     named |= locations
                     committed += [shards] if name in (INDEX_NAME, PIECES_INDEX_NAME) else []
                 except DataLossError:
-                    if leftovers:  # With nothing to delete, an unreadable index does not matter.
+                    # An unreadable index does not matter with nothing to delete, or in a folder
+                    # step, whose manifest says which files it needs.
+                    if leftovers and folder.child(name) not in of_steps:
                         raise
             unnamed = [x for x in leftovers if x.kind != "shard" or x.location not in named]
             report = _by_age(folder, unnamed, before_ns)
@@ -139,11 +143,17 @@ def _step_as_garbage(
 def _replaced_number(run: Run, folder: Location) -> int | None:
     """For the old copy of a step whose replacement is committed and whole."""
     match = STEP_FOLDER.fullmatch(folder.name)
-    if not (match and match[2] and run.find_in(folder, number := int(match[1]))):
+    if not (match and match[2] and (old := run.find_in(folder, number := int(match[1])))):
         return None
     new = run.find_in(run.step_folder(number), number)
-    contents = run.contents(new) if new and not new.problem else None
-    return number if contents and contents.files.are_whole() else None
+    if not (new and not new.problem and (contents := run.contents(new))):
+        return None
+    # While both are one version, a save may be about to delete the original.
+    if (copied := None if old.problem else run.contents(old)) and (
+        (old.attempt, set(copied.files.names)) == (new.attempt, set(contents.files.names))
+    ):
+        return None
+    return number if contents.files.are_whole() else None
 
 
 def _require_whole(folder: Location, committed: list[Shards]) -> None:

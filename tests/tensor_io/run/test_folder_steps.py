@@ -145,7 +145,9 @@ def test_gc_and_verify_take_a_steps_files_as_they_are(tmp_path):
     written = {shard: b"?", f"sub/{shard}": b"?", INDEX: b"?", "model.safetensors": b"?"}
     with (run := tq.CheckpointManager(tmp_path)).folder(1) as path:
         put(path, written)
+    (leftover := tmp_path / "step-00000001" / ".a.0123456789abcdef.tq-tmp").touch()
     assert command.run("gc", tmp_path, "--older-than", "0", "--delete").exit_code == 0
+    assert not leftover.exists()
     assert command.run("verify", tmp_path).exit_code == 0
     assert tree(run.snapshot()) == written
 
@@ -427,19 +429,6 @@ class TestAWriterThatOutlivesTheBlock:
             put(path, {"notes.txt": b"first"})
             tq.save_async(hooked(path, gate), state(1))
         assert run.steps() == [] if error else version_of(run.load()) == 1
-
-
-def test_a_step_whose_copy_gc_has_taken_is_not_replaced(tmp_path):
-    def collect(call, proceed):
-        result = proceed()
-        if call.operation == "copy_file" and call.path.endswith("latest"):
-            os.remove(tmp_path / "step-00000001.old" / "latest")
-        return result
-
-    save(run := tq.CheckpointManager(tmp_path), 1, 1)
-    with pytest.raises(tq.AbortedError, match="was not replaced"):
-        save(tq.CheckpointManager(hooked(tmp_path, collect)), 1, 2)
-    assert versions(run) == {1: 1}
 
 
 def test_the_golden_run_is_read_and_is_what_is_written_today(tmp_path):
