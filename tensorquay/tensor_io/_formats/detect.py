@@ -116,8 +116,8 @@ def _find_in_folder(
         if denials or stat is None or not stat.is_directory:
             return None
     try:
-        if name := _only_candidate(folder, names):
-            return _parse(source, folder.child(name))
+        if candidate := _only_candidate(folder, names):
+            return _parse(source, folder.child(candidate))
         if index := _probe_names(source, folder, names, "*"):
             return index
         raise _no_checkpoint(folder, names)

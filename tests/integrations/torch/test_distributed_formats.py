@@ -67,7 +67,7 @@ def save_every_layout(folder):
     if torch.__version__ >= "2.8":
         from torch.distributed.tensor.placement_types import _StridedShard
 
-        local = whole.reshape(2, 4, 6)[:, rank]
+        local = whole.reshape(2, 4, 6)[:, rank].clone()
         odd["strided"] = DTensor.from_local(
             local, models.line(), [_StridedShard(0, split_factor=2)]
         )

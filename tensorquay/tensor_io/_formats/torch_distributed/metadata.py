@@ -60,7 +60,7 @@ def _pairs(node: Any) -> Sequence[tuple[Any, Any]]:
 
 
 def _exactly(kind: type, value: Any) -> Any:
-    if type(value) is not kind or (kind is int and value < 0):
+    if type(value) is not kind or (type(value) is int and value < 0):
         raise ValueError(f"it has an invalid {kind.__name__}")
     return value
 
