@@ -142,6 +142,9 @@ class Like(Matcher):
         own = template.children or {}
         children = {} if stored is ABSENT else children_of(stored)
         if children is None:
+            if stored is None and template.is_fixed and not own:  # Orbax's form of an EmptyState.
+                self.claim_leaves(name)
+                return lambda builder: node
             if path and (stored is None or template.type_name is None) and not _has_tensors(node):
                 return self._value(node, stored, name, path)
             problem = f"it is a {type(node).__name__}, and the stored one is a single value"

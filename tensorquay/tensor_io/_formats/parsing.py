@@ -17,7 +17,7 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model import oddities
 from tensorquay.tensor_io._model.index import Entry, Piece
-from tensorquay.tensor_io._model.limits import INDEX_BYTES
+from tensorquay.tensor_io._model.limits import INDEX_BYTES, TENSOR_COUNT
 
 REFUSALS = (DataLossError, InvalidArgumentError, UnimplementedError)
 """The errors that a file's content causes, unlike those of the storage."""
@@ -113,6 +113,20 @@ def require_one_readable(entries: Mapping[str, Entry], other: Error | None = Non
         first = first or entry.problem
     if problem := first or other:
         raise problem
+
+
+def named_once(entries: Collection[Entry], location: Location) -> dict[str, Entry]:
+    """The entries of a tree by name. Keys that have a slash can give two paths one name."""
+    TENSOR_COUNT.check(len(entries), location)
+    if clashes := repeated((entry.name, entry) for entry in entries):
+        problem = f"several tensors have the name {listed(clashes)}, since a key has a slash"
+        raise InvalidArgumentError(problem, url=str(location))
+    return {entry.name: entry for entry in entries}
+
+
+def has_weights(names: Iterable[str]) -> bool:
+    """Whether a folder has a file that is likely to be its checkpoint."""
+    return any(name.endswith((".safetensors", ".bin", ".gguf")) for name in names)
 
 
 def overlapping(pieces: Iterable[Piece]) -> dict[Piece, Piece]:

@@ -1,6 +1,14 @@
 """The list of formats. A new format is its own module or folder, and one line in `FORMATS`."""
 
-from tensorquay.tensor_io._formats import gguf, numpy, tensorflow, torch, torch_distributed
+from tensorquay.tensor_io._formats import (
+    flax,
+    gguf,
+    numpy,
+    orbax,
+    tensorflow,
+    torch,
+    torch_distributed,
+)
 from tensorquay.tensor_io._formats.folder import index, pieces, sharded
 from tensorquay.tensor_io._formats.folder.writer import write_folder
 from tensorquay.tensor_io._formats.record import Format, lazy
@@ -50,6 +58,8 @@ FORMATS = (
     tensorflow.TENSORFLOW,
     torch_distributed.PYTORCH_DISTRIBUTED,
     torch_distributed.PYTORCH_RANKS,
+    orbax.ORBAX,
+    flax.FLAX,
 )
 
 

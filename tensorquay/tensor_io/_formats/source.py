@@ -10,6 +10,7 @@ from typing import IO
 from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._files.internal import InternalFile, open_internal
+from tensorquay.filesystems._files.pinned import is_same_version
 from tensorquay.filesystems._files.streams import RawReader
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._location import Location
@@ -32,6 +33,7 @@ class Source:
         """Gives the error for a file that the index names but that is not there."""
         self.sizes: dict[Location, int] = {}
         """The file sizes that an index states. Each is checked when its file is opened."""
+        self._expected: dict[Location, FileStat] = {}
         self._files: dict[Location, InternalFile] = {}
         self._recent: OrderedDict[Location, None] = OrderedDict()
         self._parsed: list[tuple[Location, int, int]] = []
@@ -134,6 +136,17 @@ class Source:
             children = backend.unless_absent(backend.get_children, location.path)
         return dict(children or ())
 
+    def listing_if_allowed(self, location: Location) -> dict[str, FileStat | None]:
+        """A policy may allow reads but no listing."""
+        with suppress(errors.PermissionDeniedError):
+            return self.listing(location)
+        return {}
+
+    def expect(self, stats: dict[Location, FileStat]) -> None:
+        """Notes files that are opened later, and whose names a newer save would use again."""
+        self._expected |= stats
+        self.sizes |= {file: stat.size for file, stat in stats.items()}
+
     def opened(self) -> list[InternalFile]:
         return list(self._files.values())
 
@@ -160,6 +173,15 @@ class Source:
             if self.explain_missing is None:
                 raise
             raise self.explain_missing(location) from cause
+        seen = self._expected.get(location)
+        if seen and self.explain_missing and not is_same_version(seen, opened.stat):
+            # A listing may describe a version otherwise, so the index has to have changed too.
+            try:
+                if isinstance(error := self.explain_missing(location), errors.AbortedError):
+                    raise error
+            except BaseException:
+                opened.close()
+                raise
         if (size := opened.size) != (expected := self.sizes.get(location, size)):
             opened.close()
             raise errors.DataLossError(

@@ -32,10 +32,10 @@ def _load(tool: str) -> str:
 
 
 UNPACK = "unpack it and open the checkpoint inside"
-_ORBAX_MARKERS = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")
+_OCDBT = "open the Orbax folder that has `_METADATA`, or if none has, restore it with Orbax"
 TENSORFLOW_V1 = Unread("TensorFlow V1 checkpoint", _load("tf.train.load_checkpoint"))
 _UNREAD = (
-    Unread("Orbax", _load("orbax.checkpoint"), rb"\x0c\xdb(\x3a\x2a|\x20\xde)", _ORBAX_MARKERS),
+    Unread("OCDBT", _OCDBT, rb"\x0c\xdb(\x3a\x2a|\x20\xde)", ("manifest.ocdbt",)),
     Unread("Keras (HDF5)", _load("Keras"), markers=("model.weights.h5",)),
     Unread("HDF5", _load("h5py or Keras"), rb"\x89HDF\r\n\x1a\n", ("tf_model.h5",)),
     Unread("TensorFlow Lite", _load("its interpreter"), rb".{4}TFL3"),
@@ -45,7 +45,6 @@ _UNREAD = (
     Unread("Zstandard", UNPACK, rb"\x28\xb5\x2f\xfd"),
     Unread("ONNX", _load("onnx.load"), rb"\x08[\x01-\x1f][\x12\x1a\x22(2:B]", ("model.onnx",)),
     Unread("TensorFlow frozen graph", _load("TensorFlow"), rb"\x0a", suffix=".pb"),
-    Unread("Flax msgpack", _load("flax.serialization"), rb"[\x81-\x8f\xde\xdf]", suffix=".msgpack"),
     Unread("plain pickle", _load("pickle, if you trust it,"), rb"\x80[\x02-\x05]"),
     Unread("PyTorch export (PT2)", _load("torch.export.load"), markers=("archive_format",)),
 )
@@ -65,10 +64,4 @@ def refuse_marked(location: Location, names: Collection[str]) -> None:
 
 
 def refuse_folder(source: Source, location: Location) -> None:
-    names = source.names(location)
-    refuse_marked(location, names)
-    # Orbax keeps a run as one numbered folder for each step.
-    if steps := [name for name in names if name.isdecimal()]:
-        step = location.child(max(steps))
-        if (stat := source.stat(step)) and stat.is_directory:
-            refuse_marked(location, source.names(step))
+    refuse_marked(location, source.names(location))

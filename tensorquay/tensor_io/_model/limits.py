@@ -22,6 +22,8 @@ class Limit(NamedTuple):
 
 INDEX_BYTES = Limit("size of the header or index in bytes", 100_000_000)
 TENSOR_COUNT = Limit("number of tensors", 500_000)
+CHUNK_COUNT = Limit("number of zarr chunks", 5_000_000)
+BTREE_BYTES = Limit("size of an OCDBT database's tree in bytes", 1_000_000_000)
 TREE_DEPTH = Limit("tree depth", 100)
 TENSOR_RANK = Limit("tensor rank", 64)
 EQUAL_HASHES = Limit("number of keys with one hash", 64)

@@ -18,6 +18,7 @@ from tensorquay.tensor_io._formats.folder.index import encode_index
 from tensorquay.tensor_io._formats.tensorflow.protobuf import varint
 from tests.support.values import standard_values, user_values
 from tests.tensor_io.formats.crafting import SAMPLES, compress_index, unzipped, zipped
+from tests.tensor_io.formats.mutation_orbax import orbax_targets
 from tests.tensor_io.formats.values import counting, values
 
 _MOST_READ_BYTES = 1 << 24
@@ -153,4 +154,5 @@ def make_targets(folder):
     header = b'{"w":{"dtype":"F32","shape":[4,6],"data_offsets":[0,96]},"__metadata__":{"a":"b"}}'
     (folder / "plain").write_bytes(len(header).to_bytes(8, "little") + header + weight.tobytes())
     add("safetensors", folder / "plain")
+    targets |= {name: Target(*it) for name, it in orbax_targets(folder).items()}
     return targets

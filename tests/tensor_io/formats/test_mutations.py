@@ -11,13 +11,15 @@ CHECKSUMMED = [
     "dcp-items", "dcp-zstd",
     "npz", "npz-compressed", "torch-zip", "tensorflow-index", "tensorflow-partitions",
     "tensorflow-data", "tensorflow-snappy", "ours-safetensors", "ours-npz", "ours-tensorflow",
-    "ours-index",
+    "ours-index", "orbax-node",
 ]  # fmt: skip
 UNPROTECTED = [
     "dcp-metadata", "dcp-rank-metadata", "dcp-safetensors", "pickle-ranks",
     "npy", "gguf", "gguf-split", "torch-legacy", "pickle-views", "pickle-nested",
     "pickle-nested-protocol5", "pickle-module", "pickle-parts", "tensorflow-state", "safetensors",
     "gguf-quantized", "index-signed", "index-pieces", "index-pytorch",
+    "orbax-step", "orbax-tree", "orbax-zarr2", "orbax-zarr3", "orbax-shard", "orbax-manifest",
+    "orbax-node-body", "flax",
 ]  # fmt: skip
 EXTREMES = [b"\0", b"\xff", b"\x7f", b"\x80", b"\xff" * 4, b"\xff" * 8, bytes(8), b"9" * 20, b"-1"]
 

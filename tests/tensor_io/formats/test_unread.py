@@ -10,10 +10,9 @@ from tests.tensor_io.formats.crafting import SAMPLES, written, zipped
 FILES = {
     "HDF5": ("weights.h5", b"\x89HDF\r\n\x1a\n" + bytes(50)),
     "ONNX": ("model.onnx", b"\x08\x08\x12\x07pytorch\x1a\x052.1.0"),
-    "Orbax": ("manifest.ocdbt", b"\x0c\xdb\x3a\x2a" + bytes(50)),
+    "OCDBT": ("manifest.ocdbt", b"\x0c\xdb\x3a\x2a" + bytes(50)),
     "TensorFlow Lite": ("model.tflite", b"\x1c\0\0\0TFL3" + bytes(50)),
     "TensorFlow frozen graph": ("graph.pb", b"\x0a\x20\x0a\x01x\x12\x0bPlaceholder"),
-    "Flax msgpack": ("flax_model.msgpack", b"\x81\xa6params\x80"),
     "GGML": ("model.bin", b"tjgg\3\0\0\0"),
     "plain pickle": ("model.pkl", pickle.dumps({"w": 1})),
     "gzip": ("model.pt.gz", gzip.compress(b"x")),
@@ -33,8 +32,7 @@ def test_a_file_in_a_format_that_is_not_read_is_named(tmp_path, expected):
 @pytest.mark.parametrize(
     ("marker", "expected"),
     [
-        ("_CHECKPOINT_METADATA", "Orbax"),
-        ("100/_CHECKPOINT_METADATA", "Orbax"),
+        ("manifest.ocdbt", "OCDBT"),
         ("tf_model.h5", "HDF5"),
     ],
 )
