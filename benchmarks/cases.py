@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks.jax_formats import local_load_flax, local_load_orbax
 from benchmarks.remote import BUCKET
 from benchmarks.slow_link import REPLY_DELAY
 from benchmarks.snapshots import remote_snapshot
@@ -251,6 +252,8 @@ CASES = {
     "remote-cache-hit": remote_cache_hit,
     "remote-sequential": remote_sequential,
     "local-tensorflow": local_tensorflow,
+    "local-load-orbax": local_load_orbax,
+    "local-load-flax": local_load_flax,
     "local-async-pause": local_async_pause,
     "local-small-load": local_small_load,
     "local-small-save": local_small_save,

@@ -56,7 +56,8 @@ def _read_back(url):
 
 def _set_page_cache(url, cold=False):
     """Takes local files out of the page cache, or brings back whatever the kernel has dropped."""
-    for path in filter(os.path.isfile, glob.glob(f"{url}*") + glob.glob(f"{url}/*/*")):
+    paths = glob.glob(f"{url}*") + glob.glob(f"{url}/**", recursive=True)
+    for path in filter(os.path.isfile, paths):
         with open(path, "rb", buffering=0) as file:
             if cold:
                 os.fsync(file.fileno())
@@ -236,6 +237,26 @@ def tensorquay_sequential(url):
 def s3fs_sequential(url):
     filesystem = _s3fs(url)
     return _sequential(lambda: filesystem.open(url, "rb"))
+
+
+def orbax_load(url):
+    import orbax.checkpoint as ocp
+
+    checkpointer = ocp.PyTreeCheckpointer()
+    _set_page_cache(url)
+    return Work(lambda: checkpointer.restore(url))
+
+
+def flax_load(url):
+    from flax.serialization import msgpack_restore
+
+    _set_page_cache(url)
+
+    def run():
+        with open(url, "rb") as file:
+            return msgpack_restore(file.read())
+
+    return Work(run)
 
 
 def tensorflow_load(url):

@@ -1,5 +1,6 @@
 """The mutation targets for Orbax and Flax."""
 
+import json
 import shutil
 
 import cramjam
@@ -39,14 +40,18 @@ def orbax_targets(folder):
 
     def target(name, sample, file):
         root = shutil.copytree(SAMPLES / sample, folder / name)
+        for tree in root.rglob("_METADATA"):  # With one leaf, no sound array hides a fault.
+            document = json.loads(tree.read_text())
+            leaves = list(document["tree_metadata"].items())[: 5 if file == tree.name else 1]
+            tree.write_text(json.dumps(document | {"tree_metadata": dict(leaves)}))
         path = next(root.glob(file))
         return path, root, path.read_bytes(), bytes
 
     files = {
         "orbax-step": ("orbax/run/9", "_CHECKPOINT_METADATA"),
         "orbax-tree": ("orbax/plain2", "_METADATA"),
-        "orbax-zarr2": ("orbax/plain2", "w/.zarray"),
-        "orbax-zarr3": ("orbax/plain3", "w/zarr.json"),
+        "orbax-zarr2": ("orbax/plain2", "more.0/.zarray"),
+        "orbax-zarr3": ("orbax/plain3", "more.0/zarr.json"),
         "orbax-shard": ("orbax/plain3", "more.0/c/0"),
         "orbax-manifest": ("orbax/raw", "manifest.ocdbt"),
         "orbax-node": ("orbax/raw", "d/*"),

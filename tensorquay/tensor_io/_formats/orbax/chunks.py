@@ -14,7 +14,7 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats import zstd
 from tensorquay.tensor_io._formats.parsing import corrupt
 from tensorquay.tensor_io._model.index import Array, Shape
-from tensorquay.tensor_io._model.outgoing import raw_bytes
+from tensorquay.tensor_io._model.outgoing import raw_bytes, view_of
 
 COMPRESSORS = ("zstd", "gzip", "zlib")
 CRC_BYTES = 4
@@ -45,7 +45,7 @@ class Encoding(NamedTuple):
     swapped: bool
     compressor: str | None
     has_crc: bool
-    index: ShardIndex | None
+    shard_index: ShardIndex | None
     fill: Array | None
     """What a missing chunk stands for. None if the writer stored every chunk."""
 
@@ -88,7 +88,7 @@ class Chunk(NamedTuple):
         encoding, box = self.encoding, self.view(target, verify)
         for start, data in self._inner_chunks(stored, verify):
             key = tuple(slice(at, at + n) for at, n in zip(start, encoding.shape, strict=True))
-            part = box[(*key, ...)]
+            part = view_of(box, key)
             if data is None:
                 if encoding.fill is None:
                     raise self._corrupt("lacks an inner chunk, though every chunk was written")
@@ -100,13 +100,13 @@ class Chunk(NamedTuple):
                 self._decompress(data, raw_bytes(values.ravel("K")), verify)
                 if encoding.swapped:
                     values.byteswap(inplace=True)
-                part[...] = values[(*map(slice, part.shape), ...)]
+                part[...] = view_of(values, tuple(map(slice, part.shape)))
 
     def _inner_chunks(
         self, stored: memoryview, verify: bool
     ) -> Iterator[tuple[Shape, memoryview | None]]:
         """The start and the bytes of each that has a part of the box."""
-        index, sizes = self.encoding.index, self.encoding.shape
+        index, sizes = self.encoding.shard_index, self.encoding.shape
         if index is None:
             yield (0,) * len(sizes), stored
             return

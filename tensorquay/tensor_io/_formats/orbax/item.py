@@ -1,5 +1,6 @@
 """Reads one item: a folder with a tree in `_METADATA`, and an array for each leaf."""
 
+import copy
 import re
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from tensorquay.tensor_io._model.value_types import typed
 METADATA = "_METADATA"
 _STRINGS, _KEY_IMPLS = "_strings.json", "array_metadatas/process_0"
 _SEQUENCE, _MAPPING = 1, 2
-_EMPTY = {"Dict": dict, "List": list, "Tuple": tuple, "None": type(None), "NamedTuple": tuple}
+_EMPTY: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": (), "None": None, "NamedTuple": None}
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 
 
@@ -61,7 +62,8 @@ class Item:
             raise DataLossError(f"{problem}wrote one over the other", url=str(self._index))
         arrays = self._arrays() if stored else None
         tasks = [partial(self._value, arrays, leaf_name(at), leaf) for at, leaf in leaves.items()]
-        values = dict(zip(leaves, runtime.workers.run_all(tasks), strict=True))
+        most = 1 if self._folder.has(ocdbt.MANIFEST) else None  # Its tree is in memory by now.
+        values = dict(zip(leaves, runtime.workers.run_all(tasks, most), strict=True))
 
         def place(at: Path, leaf: _Leaf) -> Any:
             if type(value := values[at]) is not Entry:
@@ -99,7 +101,7 @@ class Item:
     def _value(self, arrays: Arrays | None, name: str, leaf: _Leaf) -> Any:
         """An entry, or a plain value."""
         if leaf.value_type in _EMPTY:
-            return _EMPTY[leaf.value_type]()
+            return copy.copy(_EMPTY[leaf.value_type])
         try:
             if leaf.is_aggregated:
                 problem = "an old Orbax put it in the msgpack file `checkpoint`; open that file"

@@ -110,7 +110,7 @@ class Arrays:
 
 
 def _piece(chunk: Chunk, stored: Stored) -> Piece:
-    encoding, index = chunk.encoding, chunk.encoding.index
+    encoding, index = chunk.encoding, chunk.encoding.shard_index
     payload = stored.nbytes - (index.nbytes if index else 0)
     needed = encoding.nbytes if encoding.fill is not None else max(encoding.nbytes, chunk.nbytes)
     if payload * (MOST_RATIO if encoding.compressor else 1) < needed:
