@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks.deepspeed_zero import local_load_zero
 from benchmarks.jax_formats import local_load_flax, local_load_orbax
 from benchmarks.remote import BUCKET
 from benchmarks.slow_link import REPLY_DELAY
@@ -240,6 +241,8 @@ def local_import(inputs):
 CASES = {
     "local-load": local_load,
     "local-load-pytorch-distributed": local_load_distributed,
+    "local-load-deepspeed-zero2": partial(local_load_zero, stage=2),
+    "local-load-deepspeed-zero3": partial(local_load_zero, stage=3),
     "local-cold": local_cold,
     "local-mmap": local_mmap,
     "local-save": local_save,

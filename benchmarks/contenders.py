@@ -93,6 +93,12 @@ def dcp_load(url):
     return Work(run)
 
 
+def deepspeed_load(url):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    return Work(lambda: get_fp32_state_dict_from_zero_checkpoint(url))
+
+
 def safetensors_load(url, cold=False, backend="mmap"):
     from safetensors.numpy import load_file
 

@@ -1,6 +1,6 @@
 """Servers and peer libraries that a test needs: a missing one skips it, but fails it in CI."""
 
-import importlib
+import importlib.util
 import os
 import shutil
 
@@ -27,3 +27,12 @@ def need_program(name):
 def tensorflow_python():
     """The interpreter of an environment that has TensorFlow."""
     return os.environ.get("TEST_TENSORFLOW_PYTHON") or missing("TensorFlow")
+
+
+def deepspeed_environment():
+    """For a child that imports DeepSpeed. It is kept apart, or other peers would import it too."""
+    folder = os.environ.get("TEST_DEEPSPEED_PATH") or missing("DeepSpeed")
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("DeepSpeed needs torch")
+    paths = filter(None, (os.environ.get("PYTHONPATH"), folder))
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}

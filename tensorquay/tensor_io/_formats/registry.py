@@ -1,6 +1,7 @@
 """The list of formats. A new format is its own module or folder, and one line in `FORMATS`."""
 
 from tensorquay.tensor_io._formats import (
+    deepspeed,
     flax,
     gguf,
     numpy,
@@ -56,6 +57,7 @@ FORMATS = (
     numpy.NPZ,
     gguf.GGUF,
     tensorflow.TENSORFLOW,
+    deepspeed.DEEPSPEED,
     torch_distributed.PYTORCH_DISTRIBUTED,
     torch_distributed.PYTORCH_RANKS,
     orbax.ORBAX,

@@ -4,6 +4,7 @@ import io
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
@@ -16,8 +17,20 @@ from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.unpacked import UnpackedStorages
+from tensorquay.tensor_io._model.index import Entry, Piece, PieceKey
 
 _MOST_OPEN_FILES = 128  # This is far below the usual limits on descriptors.
+
+
+@dataclass(slots=True)
+class Taken:
+    """What has been read of a partition whose CRC is still to be checked."""
+
+    entry: Entry
+    piece: Piece
+    nbytes: int = 0
+    crcs: list[tuple[int, int, int]] = field(default_factory=list)
+    """The offset, CRC and length of spans."""
 
 
 class Source:
@@ -26,8 +39,11 @@ class Source:
     def __init__(self, storage_options: Options = None, *, verify: bool = True) -> None:
         self.storage_options = storage_options
         self.verify = verify
-        self.verified_pieces: set[tuple[Location, int, int]] = set()
+        self.verified_pieces: set[PieceKey] = set()
         """Pieces under one CRC that were checked whole, so later reads can take slices."""
+        self.partitions: dict[PieceKey, Taken] = {}
+        self.is_strict = False
+        """No value is handed out before it is checked, even if that costs a whole partition."""
         self.unpacked = UnpackedStorages()
         self.explain_missing: Callable[[Location], Exception] | None = None
         """Gives the error for a file that the index names but that is not there."""

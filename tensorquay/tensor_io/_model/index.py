@@ -15,6 +15,7 @@ from tensorquay.tensor_io._model.checksums import Checksum
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
+PieceKey: TypeAlias = tuple[Location, int, int]
 
 RESERVED_PREFIX = "tensorquay."
 METRICS_KEY = "tensorquay.metrics"
@@ -66,6 +67,13 @@ class Piece:
     """For a large container of plain elements, beside `decode`: finds them with a few small reads,
     so that they can be read in parts. It gives a piece for the same box, and remembers it.
     """
+    is_partition: bool = False
+    """Its CRC covers many tensors, so reading one does not fetch the rest to check it."""
+
+    @property
+    def key(self) -> PieceKey:
+        """Equal for the pieces that view the same stored bytes."""
+        return self.file, self.offset, self.nbytes
 
 
 class Packing(NamedTuple):

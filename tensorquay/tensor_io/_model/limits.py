@@ -28,6 +28,8 @@ TREE_DEPTH = Limit("tree depth", 100)
 TENSOR_RANK = Limit("tensor rank", 64)
 EQUAL_HASHES = Limit("number of keys with one hash", 64)
 NUMBER_BITS = Limit("size in bits of a number in a range or a Fraction", 65_536)
+ZERO_RANKS = Limit("number of ZeRO ranks", 65_536)
+ZERO_PARTS = Limit("number of ZeRO stage 3 parameters times ranks", 4_000_000)
 
 
 def element_count(shape: Sequence[object], name: str, url: object) -> int:

@@ -1,5 +1,6 @@
 """An open checkpoint: a mapping of names to lazy handles."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -73,8 +74,12 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
         """Starts to bring tensors into the cache, and returns at once."""
         self._require_readable(chosen := self._choose(names))
         for name in chosen:
-            for piece in self._index.entries[name].pieces:
-                self._source.file(piece.file).prefetch([(piece.offset, piece.nbytes)])
+            for piece in (entry := self._index.entries[name]).pieces:
+                wanted = piece.offset, piece.nbytes
+                if piece.is_partition:
+                    count = math.prod(piece.shape or entry.shape)
+                    wanted = piece.offset + piece.first, count * entry.dtype.itemsize
+                self._source.file(piece.file).prefetch([wanted])
 
     def verify(self, *, progress: ProgressOption = None) -> None:
         """Reads everything, in bounded memory. Raises if a checksum is wrong or there is none."""
@@ -130,6 +135,7 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
             tensors = materialize(self._source, self._index.entries, wanted, options, bulk=True)
             for name in wanted:
                 yield name, tensors.pop(name)
+        self._check_partitions()
 
     def _outgoing(self, names: Iterable[str]) -> Iterator[OutgoingTensor]:
         """Tensors for a writer, in bounded memory. Small ones are read ahead, in batches."""
@@ -142,6 +148,12 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
                 tensor.source = arrays.pop(handle.name, tensor.source)
                 tensor.staging_bytes = max(tensor.staging_bytes, most_bytes)
                 yield tensor
+        self._check_partitions()
+
+    def _check_partitions(self) -> None:
+        if self._source.partitions:
+            (plan := ReadPlan(self._source)).add_half_read_partitions()
+            plan.run(bulk=True)
 
     def _require_checksums(self) -> None:
         for name, entry in self._index.entries.items():
@@ -164,7 +176,8 @@ def open_checkpoint(
     """Opens a file, an index file, a folder or a TensorFlow prefix, in any known format.
 
     By default every read checks whatever checksums there are. `verify=True` refuses a checkpoint
-    that has none, and `verify=False` ignores them. With `dequantize=True`, GGUF's quantized
+    that has none, and `verify=False` ignores them. Only with `verify=True` does a small read from a
+    DeepSpeed partition fetch the rest of it for the check. With `dequantize=True`, GGUF's quantized
     tensors are float32 ones, which can be sliced.
     """
     if verify is not None and not isinstance(verify, bool):
@@ -177,6 +190,7 @@ def open_checkpoint(
             checkpoint = Checkpoint(source, location, open_index(source, location))
             if verify:
                 checkpoint._require_checksums()
+                source.is_strict = True
         if dequantize:
             dequantize_index(checkpoint._index, location)
     except BaseException:

@@ -18,6 +18,7 @@ from tensorquay.tensor_io._model.index import Array, Entry, Piece
 from tensorquay.tensor_io._model.layout import Window, c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import raw_bytes, view_of
 from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._read.partitions import PartitionChecks
 from tensorquay.tensor_io._read.points import POINT_GAP, Points, deliver_decoded, point_runs
 from tensorquay.tensor_io._read.sharing import share_overlaps
 from tensorquay.tensor_io._read.spans import WIDEST_GAP, Span, SpanCrcs, fetch_spans, merge_spans
@@ -60,6 +61,7 @@ class ReadPlan:
         """What to plan for each piece, once it is known where in it the elements are."""
         self._crcs: list[SpanCrcs] = []
         self._crc_pieces: set[tuple[Location, int, int]] = set()
+        self._partitions = PartitionChecks(source, self._request_bytes)
         self._looked_up_bytes = 0
         self._widenings: dict[tuple[Location, int], tuple[int, int, int]] = {}
         """By file and chunk size: the boxes that were wanted, their bytes, and those of chunks."""
@@ -139,8 +141,13 @@ class ReadPlan:
                 )
             elif piece.decode is not None:
                 self._add_decoded(entry, piece, None, 0)
-            elif piece.checksum is not None and _piece_key(piece) not in self._crc_pieces:
+            elif piece.checksum is not None and piece.key not in self._crc_pieces:
                 self._add_plain(entry, piece, 0, piece.nbytes, None, may_overlap=True)
+
+    def add_half_read_partitions(self) -> None:
+        """Reads the rest of the partitions that were mostly read, to verify them."""
+        for span in self._partitions.half_read():
+            self._spans[span.piece.file].append(span)
 
     def skip_other_ranks_rows(self, box_sizes: Sequence[int]) -> None:
         """Reads through only smaller gaps when this rank's boxes are small."""
@@ -154,6 +161,7 @@ class ReadPlan:
             self._add_views(self._views.popitem()[1])
         while self._shareable:
             file, spans = self._shareable.popitem()
+            spans += self._partitions.attach(spans, self._crc_pieces)
             self._spans[file] += share_overlaps(spans, 2 * self._request_bytes)
         requests = merge_spans(self._spans, self._request_bytes, self.widest_gap)
         self._spans.clear()
@@ -165,6 +173,7 @@ class ReadPlan:
         for crcs in self._crcs:
             crcs.check(self._source)
         self._source.verified_pieces.update(self._crc_pieces)
+        self._partitions.finish()
 
     def _locate(self) -> None:
         if not self._unlocated:
@@ -231,7 +240,7 @@ class ReadPlan:
         checksum = piece.checksum if self._verify else None
         if not isinstance(checksum, Crc):
             return checksum
-        if _piece_key(piece) not in self._source.verified_pieces:
+        if not piece.is_partition and piece.key not in self._source.verified_pieces:
             self.add_check(Entry(entry.name, entry.dtype, entry.shape, (piece,)))
         return None
 
@@ -249,7 +258,7 @@ class ReadPlan:
     def _add_views(self, views: list[_View]) -> None:
         """Plans one read for all the views of a storage, or none if an earlier plan kept it."""
         (entry, piece, *_), verify, unpacked = views[0], self._verify, self._source.unpacked
-        unpack, key = piece.unpack, _piece_key(piece)
+        unpack, key = piece.unpack, piece.key
         assert unpack is not None
 
         def deliver(data: memoryview) -> None:
@@ -271,7 +280,7 @@ class ReadPlan:
     ) -> None:
         """`deliver` takes `taken` bytes of the values. Without it they are only verified."""
         if piece.unpack is not None:
-            self._views[_piece_key(piece)].append(_View(entry, piece, deliver, taken))
+            self._views[piece.key].append(_View(entry, piece, deliver, taken))
             return
         take = deliver or (lambda values: None)
         decode, verify = piece.decode, self._verify
@@ -289,13 +298,9 @@ class ReadPlan:
         self._spans[piece.file].append(span)
 
     def _span_crcs(self, entry: Entry, piece: Piece) -> SpanCrcs:
-        self._crc_pieces.add(_piece_key(piece))
+        self._crc_pieces.add(piece.key)
         self._crcs.append(SpanCrcs(entry, piece))
         return self._crcs[-1]
-
-
-def _piece_key(piece: Piece) -> tuple[Location, int, int]:
-    return piece.file, piece.offset, piece.nbytes
 
 
 def _takes_raw_bytes(destination: Array, entry: Entry, piece: Piece) -> bool:

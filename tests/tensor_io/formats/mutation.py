@@ -8,6 +8,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,6 +115,16 @@ def make_targets(folder):
     targets["pickle-ranks"] = Target(
         ranks / "rank1.pt", ranks, held[key], lambda data, k=key: zipped({**held, k: data})
     )
+    for case, pattern in product(("stage2", "stage3"), ("optim", "model")):
+        zero = copied(name := f"zero-{case}-{pattern}", f"deepspeed/{case}-bf16")
+        members = unzipped(file := min(zero.glob(f"*/*_{pattern}_states.pt")))
+        key = next(key for key in members if key.endswith("/data.pkl"))
+        targets[name] = Target(
+            file, zero, members[key], lambda data, m=members, k=key: zipped({**m, k: data})
+        )
+    zero = copied("zero", "deepspeed/stage1")
+    add("zero-partition", max(zero.glob("*/*_optim_states.pt")), zero)
+    add("zero-latest", copied("zero-latest", "deepspeed/stage1") / "latest", folder / "zero-latest")
 
     bundles = copied("tensorflow", "tensorflow")
     add("tensorflow-index", bundles / "named.index")

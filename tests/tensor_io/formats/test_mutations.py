@@ -9,12 +9,15 @@ from tests.tensor_io.formats.values import assert_same
 # A changed bit in these can only give an error, or the tensors as they were.
 CHECKSUMMED = [
     "dcp-items", "dcp-zstd",
+    "zero-partition",
     "npz", "npz-compressed", "torch-zip", "tensorflow-index", "tensorflow-partitions",
     "tensorflow-data", "tensorflow-snappy", "ours-safetensors", "ours-npz", "ours-tensorflow",
     "ours-index", "orbax-node",
 ]  # fmt: skip
 UNPROTECTED = [
     "dcp-metadata", "dcp-rank-metadata", "dcp-safetensors", "pickle-ranks",
+    "zero-stage2-optim", "zero-stage2-model", "zero-stage3-optim", "zero-stage3-model",
+    "zero-latest",
     "npy", "gguf", "gguf-split", "torch-legacy", "pickle-views", "pickle-nested",
     "pickle-nested-protocol5", "pickle-module", "pickle-parts", "tensorflow-state", "safetensors",
     "gguf-quantized", "index-signed", "index-pieces", "index-pytorch",
