@@ -103,8 +103,8 @@ def _find_in_folder(
                 head = source.read_start(folder.child(name), _HEAD_BYTES)
             if head is not None and not _is_web_page(head):
                 return _parse(source, folder.child(name), head)
-    with _noting(denials):
-        for format in registry.FORMATS:
+    for format in registry.FORMATS:
+        with _noting(denials):
             if format.probe_path and (index := format.probe_path(source, folder)):
                 return index
     with _noting(denials):

@@ -170,6 +170,15 @@ def test_values_that_differ_among_the_ranks_give_a_warning(copy):
         assert_is_sample(tq.load(folder))
 
 
+def test_copies_that_ranks_saved_without_coordination_are_compared(copy):
+    file = copy("uncoordinated") / "__1_0.distcp"
+    data = bytearray(file.read_bytes())
+    data[data.index(b"PK\x01\x02") + 16] ^= 1  # This is the CRC of the first value.
+    file.write_bytes(data)
+    with pytest.warns(UserWarning, match="copies of 'groups/0/lr' differ"):
+        assert_is_sample(tq.load(file.parent))
+
+
 @pytest.mark.parametrize("kind", ["plain", "zstd", "ranks"])
 def test_targets_are_filled_and_a_copy_is_equal(kind, tmp_path):
     target = {"w": np.zeros_like(W), "v": np.zeros_like(W), "one": np.zeros(1, int)}

@@ -28,13 +28,16 @@ from tensorquay.tensor_io._model.tree import leaf_name
 _METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__(\d{1,9})\.metadata")
 _DATA = re.compile(r"__(\d{1,9})_\d+\.distcp")
-_MOST_OPENED_AT_ONCE = 256
+_MOST_OPENED_AT_ONCE = _MOST_COMPARED = 256
+_COMPARED_BYTES = 1024
 
 _Listing = Mapping[str, FileStat | None]
+_Copies = list[tuple[str, Item, Item]]
+"""For each box that is saved again: its name, the item that is read, and the other."""
 
 
 def probe_path(source: Source, folder: Location) -> CheckpointIndex | None:
-    listing = source.listing(folder)
+    listing = _listing(source, folder)
     if _METADATA in listing or not listing:
         head, location = b"", folder.child(_METADATA)
         with suppress(errors.NotFoundError, errors.FailedPreconditionError):
@@ -54,12 +57,16 @@ def probe_path(source: Source, folder: Location) -> CheckpointIndex | None:
 
 
 def parse(source: Source, location: Location) -> CheckpointIndex:
-    listing: _Listing = {}
-    with suppress(errors.PermissionDeniedError):
-        listing = source.listing(location.parent)
+    listing = _listing(source, location.parent)
     if _RANK_METADATA.fullmatch(location.name) and location.name in listing:
         return _parse(source, _ranks_metadata(location.parent, listing), listing)
     return _parse(source, [location], listing)
+
+
+def _listing(source: Source, folder: Location) -> _Listing:
+    with suppress(errors.PermissionDeniedError):  # A policy may allow only reads.
+        return source.listing(folder)
+    return {}
 
 
 def _ranks_metadata(folder: Location, listing: _Listing) -> list[Location]:
@@ -77,9 +84,10 @@ def _ranks_metadata(folder: Location, listing: _Listing) -> list[Location]:
 def _parse(source: Source, locations: list[Location], listing: _Listing) -> CheckpointIndex:
     location = locations[0]
     tasks = [partial(read_metadata, source, it) for it in locations]
-    described = _joined(source.backend(location).run_all(tasks), location)
+    described, copies = _joined(source.backend(location).run_all(tasks), location)
     expect_shards(source, location)
     tensors = _Tensors(source, location, described, listing)
+    _compare(source, copies, location)
     entries: dict[str, Entry] = {}
     plain: dict[str, Item] = {}
     names: dict[str, str] = {}
@@ -104,9 +112,11 @@ def _parse(source: Source, locations: list[Location], listing: _Listing) -> Chec
     return CheckpointIndex(PYTORCH_DISTRIBUTED.name, entries, tree=values.nested(leaves, location))
 
 
-def _joined(ranks: list[dict[str, Described]], location: Location) -> dict[str, Described]:
+def _joined(
+    ranks: list[dict[str, Described]], location: Location
+) -> tuple[dict[str, Described], _Copies]:
     """Of a box or value that several ranks saved, the first is kept, as torch's planner does."""
-    joined = ranks[0]
+    joined, copies = ranks[0], []
     for rank, described in enumerate(ranks[1:], 1):
         for key, its in described.items():
             first = joined.setdefault(key, its)
@@ -117,8 +127,25 @@ def _joined(ranks: list[dict[str, Described]], location: Location) -> dict[str, 
                     url=str(location),
                 )
             for box, item in its.items.items():
-                first.items.setdefault(box, item)
-    return joined
+                if (kept := first.items.setdefault(box, item)) is not item:
+                    copies.append((leaf_name(its.path), kept, item))
+    return joined, copies
+
+
+def _compare(source: Source, copies: _Copies, location: Location) -> None:
+    """Warns unless the copies are seen to be equal. An item ends with the CRCs of its contents."""
+
+    def end(item: Item) -> bytes | None:
+        nbytes = min(item.nbytes, _COMPARED_BYTES)
+        (data,) = source.read_scattered(item.file, [(item.offset + item.nbytes - nbytes, nbytes)])
+        return data if item.transforms or data[-22:].startswith(b"PK\x05\x06") else None
+
+    compared = list({item for _, *pair in copies[:_MOST_COMPARED] for item in pair})
+    fetched = source.backend(location).run_all([partial(end, item) for item in compared])
+    ends = dict(zip(compared, fetched, strict=True))
+    if names := [name for name, a, b in copies if not ends.get(a) or ends[a] != ends.get(b)]:
+        problem = f"the ranks' copies of {listed(names)} differ or were not compared"
+        parsing.warn(location, f"{problem}; the first is read", is_verified=True)
 
 
 class _Tensors:
