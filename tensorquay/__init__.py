@@ -68,6 +68,8 @@ from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._run.manager import CheckpointManager
 from tensorquay.tensor_io._state.leaves import PerRank, Shard
 from tensorquay.tensor_io._state.registered import register_type
+from tensorquay.tensor_io._tools.compare import Difference, diff
+from tensorquay.tensor_io._tools.convert import ConvertReport, convert
 from tensorquay.tensor_io._tools.sync import sync
 from tensorquay.tensor_io._write.writer import CheckpointWriter
 
@@ -86,9 +88,11 @@ __all__ = [
     "CheckpointManager",
     "CheckpointWriter",
     "Code",
+    "ConvertReport",
     "Coordinator",
     "DataLossError",
     "DeadlineExceededError",
+    "Difference",
     "Error",
     "FailedPreconditionError",
     "FileStat",
@@ -120,6 +124,8 @@ __all__ = [
     "WritableFileOps",
     "WriteOptions",
     "configure",
+    "convert",
+    "diff",
     "flush_caches",
     "fs",
     "load",

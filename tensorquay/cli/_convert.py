@@ -1,19 +1,33 @@
 """`tensorquay convert`."""
 
+from typing import Any
+
 import click
 
+import tensorquay
 from tensorquay.cli._output import format_size, json_option, say, say_json
-from tensorquay.cli._tensor_options import exclude_option, name_option, verify_option
-from tensorquay.plugin_api import _warnings as warnings
+from tensorquay.cli._tensor_options import (
+    dequantize_option,
+    exclude_option,
+    name_option,
+    verify_option,
+)
 from tensorquay.tensor_io._formats.registry import writable_names
-from tensorquay.tensor_io._model.progress import reporting
-from tensorquay.tensor_io._read.checkpoint import open_checkpoint
-from tensorquay.tensor_io._tools.convert import Conversion
-from tensorquay.tensor_io._write.target import Target
+
+
+def _prefixes(context: object, option: object, pairs: tuple[str, ...]) -> dict[str, str] | None:
+    prefixes: dict[str, str] = {}
+    for pair in pairs:
+        old, equals, new = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} is not OLD=NEW; 'OLD=' removes a prefix")
+        if prefixes.setdefault(old, new) != new:
+            raise click.BadParameter(f"the prefix {old!r} is given two new names")
+    return prefixes or None
 
 
 @click.command()
-@click.argument("source")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("target")
 @click.option(
     "--format",
@@ -23,7 +37,24 @@ from tensorquay.tensor_io._write.target import Target
 @name_option
 @exclude_option
 @click.option("--subtree", metavar="PATH", help="Only tensors under PATH/, named without it.")
+@click.option(
+    "--rename",
+    multiple=True,
+    metavar="OLD=NEW",
+    callback=_prefixes,
+    help="Replace this prefix of names; the longest one wins. Repeatable.",
+)
 @click.option("--dtype", help="Cast floating tensors to this type, such as bfloat16.")
+@click.option(
+    "--keep-dtype", multiple=True, metavar="PATTERN", help="Do not cast these. Repeatable."
+)
+@dequantize_option
+@click.option(
+    "--with-files",
+    is_flag=True,
+    help="Make a folder that transformers, peft or diffusers loads, with config and tokenizer.",
+)
+@click.option("--files-from", metavar="URL", help="As --with-files, with this folder's files.")
 @click.option("--max-shard-size", default="5GB", show_default=True, metavar="SIZE")
 @click.option(
     "--checksum-chunk", metavar="SIZE", help="Bytes under each checksum; 4KiB suits rows."
@@ -31,38 +62,33 @@ from tensorquay.tensor_io._write.target import Target
 @verify_option
 @json_option
 def convert(
-    source: str,
+    sources: tuple[str, ...],
     target: str,
-    format: str | None,
     include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    subtree: str | None,
-    dtype: str | None,
-    max_shard_size: str,
-    checksum_chunk: str | None,
-    verify: bool | None,
+    with_files: bool,
+    files_from: str | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
-    """Copy a checkpoint to any URL and format, in bounded memory.
+    """Copy a checkpoint, or join several, to any URL and format, in bounded memory.
 
     Whatever does not carry over is reported before the copy starts, and overflows after it.
     """
-    destination = Target.checked(target, None, format, max_shard_size, None, checksum_chunk)
-    with open_checkpoint(source, verify=verify) as checkpoint:
-        conversion = Conversion(
-            checkpoint, destination, include=include, exclude=exclude, subtree=subtree, dtype=dtype
-        )
-        foreseen = len(conversion.losses)
-        for loss in conversion.losses:
-            warnings.warn(loss, stacklevel=1)
-        with reporting(True, "convert") as progress:
-            conversion.run(progress)
-    for loss in conversion.losses[foreseen:]:
-        warnings.warn(loss, stacklevel=1)
-    where, count = str(destination.location), conversion.count
+    report = tensorquay.convert(
+        sources,
+        target,
+        names=include or None,
+        with_files=with_files if files_from is None else files_from,
+        progress=True,
+        **options,
+    )
     if as_json:
-        losses = conversion.losses
-        say_json({"url": where, "format": destination.format, "tensors": count, "losses": losses})
+        fields = ("url", "format", "tensors", "losses", *(["files"] if report.files else []))
+        say_json({field: getattr(report, field) for field in fields})
     else:
-        read = format_size(conversion.nbytes)
-        say(f"wrote {count:,} tensors ({read} read) to {where} as {destination.format}")
+        read = format_size(report.bytes_read)
+        files = f", with {len(report.files):,} other file(s)" if report.files else ""
+        say(
+            f"wrote {report.tensors:,} tensors ({read} read) to {report.url} "
+            f"as {report.format}{files}"
+        )

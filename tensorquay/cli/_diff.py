@@ -3,10 +3,13 @@
 import click
 
 from tensorquay.cli._output import json_option, say, say_json
-from tensorquay.cli._tensor_options import exclude_option, name_option, verify_option
-from tensorquay.tensor_io._model.progress import reporting
-from tensorquay.tensor_io._read.checkpoint import open_checkpoint
-from tensorquay.tensor_io._tools.compare import Difference, Tolerance, differences
+from tensorquay.cli._tensor_options import (
+    dequantize_option,
+    exclude_option,
+    name_option,
+    verify_option,
+)
+from tensorquay.tensor_io._tools import compare
 
 
 @click.command()
@@ -19,6 +22,13 @@ from tensorquay.tensor_io._tools.compare import Difference, Tolerance, differenc
     "--rtol", type=click.FloatRange(0), default=0, help="Allowed share of SECOND's value."
 )
 @click.option("--ignore-dtype", is_flag=True, help="Compare values only, whatever their dtypes.")
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Of the changed tensors, only the N with the largest relative change.",
+)
+@dequantize_option
 @verify_option
 @json_option
 def diff(
@@ -29,6 +39,8 @@ def diff(
     atol: float,
     rtol: float,
     ignore_dtype: bool,
+    top: int | None,
+    dequantize: bool,
     verify: bool | None,
     as_json: bool,
 ) -> None:
@@ -36,13 +48,19 @@ def diff(
 
     Exits with 0 if they agree, 1 if they differ, and 2 on trouble. Metadata is not compared.
     """
-    tolerance = Tolerance(absolute=atol, relative=rtol, any_dtype=ignore_dtype)
-    with (
-        open_checkpoint(first, verify=verify) as left,
-        open_checkpoint(second, verify=verify) as right,
-        reporting(True, "diff") as progress,
-    ):
-        found = list(differences(left, right, tolerance, include, exclude, progress))
+    found = compare.diff(
+        first,
+        second,
+        names=include or None,
+        exclude=exclude,
+        atol=atol,
+        rtol=rtol,
+        ignore_dtype=ignore_dtype,
+        top=top,
+        dequantize=dequantize,
+        verify=verify,
+        progress=True,
+    )
     if as_json:
         say_json([{"name": name, "kind": kind, **details} for name, kind, details in found])
     else:
@@ -51,11 +69,13 @@ def diff(
     click.get_current_context().exit(1 if found else 0)
 
 
-def _describe(difference: Difference) -> str:
+def _describe(difference: compare.Difference) -> str:
     _, kind, details = difference
     if kind.startswith("only_"):
         return f"only in the {kind.removeprefix('only_')}"
     if kind != "elements":
         return f"{kind} {details['first']} -> {details['second']}"
     largest = "" if details["largest"] is None else f", by up to {details['largest']:.6g}"
-    return f"{details['count']:,} of {details['of']:,} elements differ{largest}"
+    relative = details.get("relative")
+    change = "" if relative is None else f"; relative change {relative:.3g}"
+    return f"{details['count']:,} of {details['of']:,} elements differ{largest}{change}"

@@ -13,6 +13,9 @@ name_option = click.option(
 exclude_option = click.option(
     "-x", "--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable."
 )
+dequantize_option = click.option(
+    "--dequantize", is_flag=True, help="Read GGUF's quantized tensors as floats."
+)
 verify_option = click.option(
     "--no-verify",
     "verify",

@@ -144,7 +144,7 @@ class Chosen:
             part = self._with(tree, olds)
         is_empty = node is ABSENT and not next(part.leaves(), None)
         if is_empty and not part.entries:
-            raise self._no_subtree(subtree)
+            raise self.no_subtree(subtree)
         if part.entries and (is_empty or type(node) is Placeholder):  # A pickled module, say.
             return replace(part, tree=FlatTree())
         return part
@@ -196,7 +196,7 @@ class Chosen:
         kinds = {new: self.saved_kinds.get(old, "numpy") for new, old in olds.items()}
         return replace(self, tree=tree, entries=entries, saved_kinds=kinds)
 
-    def _no_subtree(self, subtree: str) -> NoSuchTensorError:
+    def no_subtree(self, subtree: str) -> NoSuchTensorError:
         """Names what there is at the deepest level that exists."""
         names, prefix = [*self.leaves(), *self.entries], ""
         for part in slashed(subtree).split("/"):

@@ -74,11 +74,11 @@ def renamed(names: Mapping[str, Any], new_name: NewName) -> dict[str, str]:
         for old in names
         if (new := new_name(old)) is not None and olds.setdefault(new, old) != old
     ]
-    _refuse(clashes)
+    refuse_clashes(clashes)
     return olds
 
 
-def _refuse(clashes: list[str]) -> None:
+def refuse_clashes(clashes: list[str]) -> None:
     if clashes:
         raise InvalidArgumentError(
             "these names clash: " + "; ".join(clashes), payload={"clashes": clashes}
@@ -174,7 +174,7 @@ def rearranged(tree: Any, new_name: NewName) -> tuple[Any, dict[str, str]]:
             clashes.append(f"{old!r} becomes {new!r}, where another value is")
         else:
             branch.items[key_text(path[-1])] = path[-1], leaf
-    _refuse(clashes)
+    refuse_clashes(clashes)
     return root.built(), olds
 
 

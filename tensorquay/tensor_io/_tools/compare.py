@@ -1,22 +1,26 @@
-"""Finds what differs between two checkpoints, in bounded memory."""
+"""`tq.diff`: finds what differs between two checkpoints, in bounded memory."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.plugin_api import _warnings as warnings
-from tensorquay.tensor_io._formats.parsing import is_extended, listed
+from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.plugin_api._location import LOCAL, Url
+from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._model.index import Array
-from tensorquay.tensor_io._model.names import filter_names
+from tensorquay.tensor_io._model.names import Names, choose_names
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, boxes, raw_bytes
-from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._model.progress import Progress, ProgressOption, reporting
 from tensorquay.tensor_io._model.tree import Placeholder
-from tensorquay.tensor_io._read.checkpoint import Checkpoint
+from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
+from tensorquay.tensor_io._tools.statistics import ELEMENTS_AT_ONCE, Norm, is_numeric
 from tensorquay.tensor_io._tools.structure import Node, exact_text, nodes_by_name, shown
 
-_ELEMENTS_AT_ONCE = 1 << 18
 _ONLY = ("only_first", "only_second")
 
 
@@ -35,14 +39,69 @@ class Tolerance:
     absolute: float = 0.0
     relative: float = 0.0
     any_dtype: bool = False
+    is_ranked: bool = False
+    """Whether relative changes are wanted, which cost a pass over equal elements too."""
 
 
-def differences(
+def diff(
+    first: Url,
+    second: Url,
+    *,
+    names: Names = None,
+    exclude: Names = None,
+    atol: float = 0,
+    rtol: float = 0,
+    ignore_dtype: bool = False,
+    top: int | None = None,
+    dequantize: bool = False,
+    verify: bool | None = None,
+    progress: ProgressOption = None,
+    storage_options: Options = None,
+) -> list[Difference]:
+    """Compares two checkpoints in any formats, in bounded memory. The list is empty if they agree.
+
+    Elements agree if `|a - b| <= atol + rtol * |b|`, or if both are NaN.
+
+    Args:
+        names: Names or glob patterns of what to compare. By default, everything.
+        ignore_dtype: Compares the values of tensors whatever their dtypes.
+        top: Of the tensors whose elements differ, gives only this many, by falling relative change:
+            the norm of `second - first` over that of `first`. Other differences come before them.
+        storage_options: For each side that is not local.
+    """
+    for name, value in (("atol", atol), ("rtol", rtol)):
+        if not (isinstance(value, int | float | np.floating | np.integer) and value >= 0):
+            raise InvalidArgumentError(f"{name} must be a number of at least 0, not {value!r}")
+    if top is not None and (type(top) is not int or top < 1):
+        raise InvalidArgumentError(f"top must be a whole number of at least 1, not {top!r}")
+    tolerance = Tolerance(
+        absolute=atol, relative=rtol, any_dtype=ignore_dtype, is_ranked=top is not None
+    )
+
+    def opened(url: Url) -> Checkpoint:
+        options = None if runtime.locate(url).scheme == LOCAL else storage_options
+        return open_checkpoint(url, verify=verify, dequantize=dequantize, storage_options=options)
+
+    with opened(first) as left, opened(second) as right, reporting(progress, "diff") as meter:
+        found = list(_differences(left, right, tolerance, names, exclude, meter))
+    if top is None:
+        return found
+    changed = sorted((it for it in found if it.kind == "elements"), key=_rank, reverse=True)
+    return [it for it in found if it.kind != "elements"] + changed[:top]
+
+
+def _rank(difference: Difference) -> float:
+    """A new NaN is the largest change of all. What has no numbers comes last."""
+    relative: float | None = difference.details["relative"]
+    return -1 if relative is None else math.inf if math.isnan(relative) else relative
+
+
+def _differences(
     first: Checkpoint,
     second: Checkpoint,
     tolerance: Tolerance,
-    include: Collection[str],
-    exclude: Collection[str],
+    include: Names,
+    exclude: Names,
     progress: Progress,
 ) -> Iterator[Difference]:
     sides = first, second
@@ -54,7 +113,9 @@ def differences(
         if not all(node.has_children for node in pair) or _restructured(name, pair):
             every[name] = None
     comparable, opaque = [], []
-    for name in filter_names(every, include, exclude, first._location):
+    wanted = set(choose_names(every, include, first._location))
+    wanted -= set(choose_names(every, () if exclude is None else exclude, first._location))
+    for name in filter(wanted.__contains__, every):
         for checkpoint in sides:
             if name in checkpoint:
                 checkpoint._index.entries[name].require_readable()
@@ -110,30 +171,37 @@ def _compare_elements(
     first: OutgoingTensor, second: OutgoingTensor, tolerance: Tolerance
 ) -> dict[str, Any] | None:
     count, total, largest = 0, 0, None
+    has_numbers = not first.packing and is_numeric(first.dtype) and is_numeric(second.dtype)
+    base, change = Norm(), Norm()
     itemsize = max(first.dtype.itemsize, second.dtype.itemsize, 1)
     for box in boxes(first.shape, itemsize, max(first.staging_bytes, second.staging_bytes)):
         left, right = first.read(box).reshape(-1), second.read(box).reshape(-1)
         total += left.size
-        for at in range(0, left.size, _ELEMENTS_AT_ONCE):
-            sides = left[at : at + _ELEMENTS_AT_ONCE], right[at : at + _ELEMENTS_AT_ONCE]
+        for at in range(0, left.size, ELEMENTS_AT_ONCE):
+            sides = left[at : at + ELEMENTS_AT_ONCE], right[at : at + ELEMENTS_AT_ONCE]
+            if has_numbers and tolerance.is_ranked:
+                base.add(sides[0], only_finite=True)
             if _have_same_bits(*sides):
                 continue
-            if first.packing or not all(_is_numeric(side.dtype) for side in sides):
+            if not has_numbers:
                 count += _count_unequal(*sides)
-            elif (gaps := _excess_differences(*sides, tolerance)).size:
+                continue
+            gaps, is_allowed = _gaps(*sides, tolerance)
+            if tolerance.is_ranked:
+                change.add(gaps)
+            if (gaps := gaps[~is_allowed]).size:
                 count += gaps.size
                 largest = float(np.max(gaps, initial=largest or 0))
-    return {"count": count, "of": total, "largest": largest} if count else None
+    details: dict[str, Any] = {"count": count, "of": total, "largest": largest}
+    if tolerance.is_ranked:
+        details["relative"] = change.over(base) if has_numbers else None
+    return details if count else None
 
 
 def _have_same_bits(left: Array, right: Array) -> bool:
     if left.dtype != right.dtype or left.dtype.hasobject:
         return False
     return np.array_equal(raw_bytes(left), raw_bytes(right))
-
-
-def _is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufc" or is_extended(dtype)
 
 
 def _count_unequal(left: Array, right: Array) -> int:
@@ -144,8 +212,8 @@ def _count_unequal(left: Array, right: Array) -> int:
     return sum(a != b for a, b in zip(left.tolist(), right.tolist(), strict=True))
 
 
-def _excess_differences(left: Array, right: Array, tolerance: Tolerance) -> Array:
-    """Returns the absolute differences that exceed the tolerance."""
+def _gaps(left: Array, right: Array, tolerance: Tolerance) -> tuple[Array, Array]:
+    """The absolute differences of the unequal elements, and which are within the tolerance."""
     kinds = {left.dtype.kind, right.dtype.kind}
     is_complex = any("complex" in side.dtype.name for side in (left, right))
     exact: Any = np.complex128 if is_complex else np.float64
@@ -157,5 +225,4 @@ def _excess_differences(left: Array, right: Array, tolerance: Tolerance) -> Arra
         left, right = left[unequal], right[unequal]
         gaps: Array = np.abs(left - right).astype(np.float64)
         allowed = tolerance.absolute + tolerance.relative * np.abs(right).astype(np.float64)
-        beyond: Array = gaps[~((gaps <= allowed) & np.isfinite(gaps))]
-    return beyond
+        return gaps, (gaps <= allowed) & np.isfinite(gaps)

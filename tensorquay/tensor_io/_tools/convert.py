@@ -1,190 +1,231 @@
-"""Streams a checkpoint into another place or format, and says what does not carry over."""
+"""`tq.convert`."""
 
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from tensorquay.plugin_api._errors import InvalidArgumentError
-from tensorquay.tensor_io._formats import registry
-from tensorquay.tensor_io._model import dtypes as _dtypes
-from tensorquay.tensor_io._model.annotations import annotations_for
-from tensorquay.tensor_io._model.index import METRICS_KEY, Array, Entry, FlatTree, TensorRef
-from tensorquay.tensor_io._model.names import filter_names, is_utf8, no_such_tensor
-from tensorquay.tensor_io._model.outgoing import OutgoingTensor
-from tensorquay.tensor_io._model.progress import Progress
-from tensorquay.tensor_io._model.tree import tensor_refs
-from tensorquay.tensor_io._read.casts import Casts
-from tensorquay.tensor_io._read.checkpoint import Checkpoint
-from tensorquay.tensor_io._read.materialize import LoadOptions
-from tensorquay.tensor_io._state.carried import Carried, first_few
+from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.plugin_api import _warnings as warnings
+from tensorquay.plugin_api._errors import InvalidArgumentError, NotFoundError
+from tensorquay.plugin_api._location import LOCAL, Location, Url
+from tensorquay.tensor_io._api.chosen import check_subtree
+from tensorquay.tensor_io._api.renaming import Rename, renamer
+from tensorquay.tensor_io._formats.safetensors.reader import FORMAT as SAFETENSORS
+from tensorquay.tensor_io._model.names import Names
+from tensorquay.tensor_io._model.progress import ProgressOption, reporting
+from tensorquay.tensor_io._read.checkpoint import open_checkpoint
+from tensorquay.tensor_io._read.materialize import floating_dtype
+from tensorquay.tensor_io._tools.conversion import Conversion
+from tensorquay.tensor_io._tools.inputs import Input, apply_patterns
+from tensorquay.tensor_io._tools.library_layout import LibraryLayout
+from tensorquay.tensor_io._tools.model_folder import (
+    PIPELINE_INDEX,
+    ModelFolder,
+    folder_around,
+    pipeline_at,
+)
 from tensorquay.tensor_io._write.target import Target
-from tensorquay.tensor_io._write.writer import CheckpointWriter
 
 
-class Conversion:
-    """The constructor makes the plan, so that `losses` is known before anything is written.
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport:
+    """What `convert` wrote."""
 
-    Only overflows depend on the values, so `run` adds those.
+    url: str
+    format: str
+    tensors: int
+    bytes_read: int
+    files: tuple[str, ...]
+    """The paths of the files that came along."""
+    losses: tuple[str, ...]
+    """What did not carry over. Each was also a warning."""
+
+
+def convert(
+    source: Url | Iterable[Url],
+    target: Url,
+    *,
+    format: str | None = None,
+    names: Names = None,
+    exclude: Names = None,
+    subtree: str | None = None,
+    rename: Rename = None,
+    dtype: Any = None,
+    keep_dtype: Names = None,
+    dequantize: bool = False,
+    with_files: bool | Url = False,
+    max_shard_size: int | str = "5GB",
+    checksum_chunk: int | str | None = None,
+    verify: bool | None = None,
+    progress: ProgressOption = None,
+    storage_options: Options = None,
+    target_options: Options = None,
+) -> ConvertReport:
+    """Copies a checkpoint, or joins several, to any URL and format, in bounded memory.
+
+    It warns of whatever does not carry over. Other options are those of `load` and `save`.
+
+    Args:
+        names: Names or glob patterns of the tensors to take. A pattern that matches no stored
+            name is tried on the names that `subtree` and `rename` give.
+        exclude: Patterns of tensors to leave out.
+        keep_dtype: Patterns of tensors that `dtype` leaves alone.
+        with_files: True makes a folder that transformers, peft or diffusers loads, with the
+            config and tokenizer from beside the source. A URL takes them from that folder.
+        storage_options: For each URL that is not local, unless `target_options` are given.
     """
 
-    def __init__(
-        self,
-        source: Checkpoint,
-        target: Target,
-        *,
-        include: Collection[str] = (),
-        exclude: Collection[str] = (),
-        subtree: str | None = None,
-        dtype: Any = None,
-    ) -> None:
-        self._source = source
-        self._entries = source._index.entries
-        self._target, self._format = target, target.record
-        self._options = LoadOptions(dtype=dtype)
-        self._prefix = f"{subtree.strip('/')}/" if subtree else ""
-        self._carried, self._casts = Carried(source, self._prefix), Casts()
-        self.losses = self._carried.losses
-        chosen = filter_names(self._entries, include, exclude, source._location)
-        chosen = [name for name in chosen if name.startswith(self._prefix)]
-        if self._prefix and not chosen:
-            raise no_such_tensor(f"{self._prefix}*", self._entries, source._location)
-        self._carried.require_whole(chosen)
-        chosen = self._storable(chosen)
-        if not self._format.holds_many and len(chosen) != 1:
-            raise InvalidArgumentError(
-                f"{target.format} holds exactly one array, not {len(chosen):,}; "
-                "choose it with --name, or convert to .npz",
-                url=str(source._location),
+    def options_for(location: Location) -> Options:
+        return None if location.scheme == LOCAL else storage_options
+
+    is_one = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
+    urls: Any = [source] if is_one else source
+    if not (sources := [runtime.locate(url) for url in urls]):
+        raise InvalidArgumentError("there is no source to convert")
+    check_subtree(subtree)
+    new_name, cast = renamer(rename), None if dtype is None else floating_dtype(dtype)
+    if target_options is None:
+        target_options = options_for(runtime.locate(target))
+    destination = Target.checked(
+        target, None, format, max_shard_size, target_options, checksum_chunk
+    )
+    if with_files is not False:
+        destination = _as_folder(destination, target)
+
+    with ExitStack() as stack:
+
+        def opened(location: Location, component: str = "") -> Input:
+            checkpoint = open_checkpoint(
+                location.url,
+                verify=verify,
+                dequantize=dequantize,
+                storage_options=options_for(location),
             )
+            return Input(stack.enter_context(checkpoint), component)
 
-        first_names: dict[Entry, str] = {}
-        aliases, self._stored = {}, []
-        for name in chosen:
-            first = first_names.setdefault(self._entries[name], name)
-            if first != name and self._format.holds_tree:
-                aliases[self._renamed(name)] = self._renamed(first)
-            else:
-                self._stored.append(name)
-        if registry.named(source.format).has_native_ties and not self._format.has_native_ties:
-            loss = "tied tensors are stored once, and other tools will not see"
-            self._carried.note_loss(loss, aliases)
-        self._annotations = annotations_for(self._tree(chosen, is_tied=bool(aliases)), aliases)
-        # Keep the metrics: without them, retention would delete the best step.
-        if self._format.holds_metrics and source._index.metrics is not None:
-            self._annotations[METRICS_KEY] = source._index.metrics
-        self._metadata = self._carried.metadata(self._format)
-        self._note_casts()
-        target.check_chunks(map(self._converted_bytes, self._stored))
-        self.count = len(chosen)
-        self.nbytes = sum(self._entries[name].nbytes for name in self._stored)
-
-    def run(self, progress: Progress) -> None:
-        progress.expect(self.nbytes)
-        writer = CheckpointWriter(
-            self._target.location.url,
-            metadata=self._metadata,
-            format=self._target.format,
-            max_shard_size=self._target.max_shard_size,
-            checksum_chunk=self._target.checksum_chunk,
-            storage_options=self._target.storage_options,
-        )
-        with writer:
-            for tensor in self._source._outgoing(self._stored):
-                writer._spool_up(self._converted(tensor))
-                progress.advance(self._entries[tensor.name].nbytes)
-            writer._publish(self._annotations)
-        self.losses += self._casts.take_losses()
-
-    def _converted(self, tensor: OutgoingTensor) -> OutgoingTensor:
-        dtype = self._options.dtype_for(self._entries[tensor.name])
-
-        def read(box: tuple[slice, ...]) -> Array:
-            return self._casts.cast(tensor.name, tensor.read(box), dtype)
-
-        source = tensor.source if dtype == tensor.dtype else read
-        return replace(tensor, name=self._renamed(tensor.name), dtype=dtype, source=source)
-
-    def _converted_bytes(self, name: str) -> int:
-        entry = self._entries[name]
-        return entry.nbytes * self._options.dtype_for(entry).itemsize // (entry.dtype.itemsize or 1)
-
-    def _renamed(self, name: str) -> str:
-        return name.removeprefix(self._prefix)
-
-    def _storable(self, names: list[str]) -> list[str]:
-        """Strings are left out with a note. Leaving weights out is the user's decision."""
-        format = self._target.format
-        kept, strings, refused = [], [], []
-        for name in names:
-            if not is_utf8(self._renamed(name)):
-                refused.append(f"{name!a} (its name is not valid Unicode)")
-            elif self._fits(name):
-                kept.append(name)
-            elif self._entries[name].dtype.kind in "OSU":
-                strings.append(name)
-            else:
-                refused.append(f"{name} ({self._source[name].dtype})")
-        if refused:
+        pipeline = None
+        if with_files is not False and len(sources) == 1:
+            pipeline = pipeline_at(sources[0], options_for(sources[0]))
+        if pipeline is not None and (subtree or with_files is not True):
             raise InvalidArgumentError(
-                f"{format} cannot hold {first_few(refused)}; leave them out with --exclude",
-                url=str(self._source._location),
+                "a whole pipeline takes neither a subtree nor another folder's files; "
+                "name the folder of one component",
+                url=str(pipeline.location),
             )
-        loss = f"{format} cannot hold these string tensors, so they are left out"
-        self._carried.note_loss(loss, strings)
-        return kept
-
-    def _fits(self, name: str) -> bool:
-        tensor = self._source[name]._as_outgoing(self._renamed(name))
-        tensor.dtype = self._options.dtype_for(self._entries[name])
         try:
-            self._format.check_tensors([tensor])
-        except InvalidArgumentError:
-            return False
-        return self._format.holds_dtype(tensor)
+            inputs = [] if pipeline else list(map(opened, sources))
+        except NotFoundError as error:
+            if with_files is False and pipeline_at(sources[0], options_for(sources[0])):
+                raise InvalidArgumentError(
+                    "this is a diffusers pipeline; convert all of it with --with-files, "
+                    "or name the folder of one component",
+                    url=str(sources[0]),
+                ) from error
+            raise
+        for it in inputs:
+            it.choose(subtree, new_name)
 
-    def _tree(self, chosen: list[str], *, is_tied: bool) -> Any:
-        if type(self._source._index.tree) is not FlatTree:
-            kept = self._carried.tree()
-            is_complete = {ref.name for ref in tensor_refs(kept)} == set(chosen)
-            if is_complete and not self._prefix and self._format.holds_tree:
-                return kept
-            self._carried.note_flattening(kept)
-        if not self._format.holds_tree:
-            return FlatTree()
-        kinds = self._source._saved_kinds(chosen)
-        if len(set(kinds.values())) <= 1 and not is_tied:
-            return FlatTree(*set(kinds.values()))
-        return {self._renamed(n): TensorRef(self._renamed(n), kind) for n, kind in kinds.items()}
+        folders: dict[str, ModelFolder] = {}
+        if with_files is not False:
+            root = pipeline or _files_folder(sources, with_files, options_for)
+            folders = {name: root.child(name) for name in root.components()}
+            for name, folder in folders.items():
+                if pipeline and not folder.files:
+                    problem = f"this component is missing, though {PIPELINE_INDEX} names it"
+                    raise NotFoundError(problem, url=str(folder.location))
+                if folder.weights is not None:
+                    inputs.append(opened(folder.weights, name))
+                    inputs[-1].choose(None, new_name if pipeline else None)
+            folders[""] = root  # It is written last, since its files name the components.
+        if inputs:
+            apply_patterns(inputs, names, exclude, keep_dtype)
 
-    def _note_casts(self) -> None:
-        dtypes = Counter(self._entries[name].dtype for name in self._stored)
-        for dtype, count in dtypes.items():
-            cast = self._options.dtype
-            if cast is not None and _dtypes.is_floating(dtype) and not _casts_exactly(cast, dtype):
-                loss = f"{count} tensor(s) are rounded from {dtype} to {cast}"
-                self.losses.append(loss + _lost_range(dtype, cast))
-        for name in self._stored if self._options.dtype is not None else ():
-            self._casts.note_if_quantized(name, self._entries[name])
-        self.losses += self._casts.take_losses()
-
-
-def _lost_range(before: np.dtype[Any], after: np.dtype[Any]) -> str:
-    import ml_dtypes
-
-    finfo: Any = ml_dtypes.finfo
-    if finfo(after).maxexp >= finfo(before).maxexp:
-        return ""
-    return f", in which values beyond {float(finfo(after).max):g} overflow"
+        layouts = {}
+        for name, folder in folders.items():
+            layouts[name] = LibraryLayout(
+                folder,
+                [it for it in inputs if it.component == name],
+                replace(destination, location=destination.location.child(name))
+                if name
+                else destination,
+                cast,
+                # The modules of sentence-transformers read no index.
+                is_one_file=str(format).lower() == SAFETENSORS or bool(name and not pipeline),
+            )
+        plain = None if layouts else Conversion(inputs, destination, cast, new_name)
+        return _run(destination, plain, layouts, progress)
 
 
-def _casts_exactly(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
-    """Whether every value of one floating type is a value of another."""
-    if narrow.itemsize > 2:
-        return wide.itemsize >= narrow.itemsize
-    every = np.arange(256**narrow.itemsize, dtype=f"u{narrow.itemsize}").view(narrow)
-    with np.errstate(all="ignore"):
-        exact = every.astype(np.float64)
-        return np.array_equal(exact.astype(wide).astype(np.float64), exact, equal_nan=True)
+def _as_folder(destination: Target, url: Url) -> Target:
+    folder = Target.checked(url, None, None, 1, destination.storage_options)
+    if not folder.is_folder or not (destination.is_folder or destination.format == SAFETENSORS):
+        raise InvalidArgumentError(
+            "--with-files makes a folder of safetensors files; "
+            "name a folder as the target, and no other format",
+            url=str(destination.location),
+        )
+    return replace(destination, format=folder.format)
+
+
+def _files_folder(
+    sources: Sequence[Location], with_files: Any, options_for: Callable[[Location], Options]
+) -> ModelFolder:
+    if with_files is True:
+        around = (folder_around(source, options_for(source)) for source in sources)
+        if (folder := next(filter(None, around), None)) is None:
+            raise NotFoundError(
+                "there is no config.json or adapter_config.json beside these weights; name the "
+                "folder that has the model's files with --files-from URL (with_files=URL)",
+                url=str(sources[0]),
+            )
+    else:
+        folder = ModelFolder(location := runtime.locate(with_files), options_for(location))
+        if not folder.has_config:
+            problem = "this is no folder with a config.json or an adapter_config.json"
+            raise NotFoundError(problem, url=str(location))
+    if PIPELINE_INDEX in folder.files:
+        raise InvalidArgumentError(
+            "these are the files of a whole pipeline; convert that folder by itself, or name the "
+            "folder of one component with --files-from URL (with_files=URL)",
+            url=str(folder.location),
+        )
+    return folder
+
+
+def _run(
+    destination: Target,
+    plain: Conversion | None,
+    layouts: dict[str, LibraryLayout],
+    progress: ProgressOption,
+) -> ConvertReport:
+    losses: list[str] = []
+
+    def report(found: Iterable[str], component: str = "") -> None:
+        for loss in found:
+            losses.append(f"{component}: {loss}" if component else loss)
+            warnings.warn(losses[-1], stacklevel=1)
+
+    conversions = [plain] if plain else [it.conversion for it in layouts.values() if it.conversion]
+    report(plain.losses if plain else ())
+    for name, layout in layouts.items():
+        layout.check_place()
+        report(layout.losses, name)
+    with reporting(progress, "convert") as meter:
+        meter.expect(nbytes := sum(conversion.nbytes for conversion in conversions))
+        overflows = plain.run(meter, lambda: None) if plain else []
+        for layout in layouts.values():
+            if layout.conversion is None:
+                layout.copy_files()
+            else:
+                overflows += layout.conversion.run(meter, layout.copy_files)
+    report(overflows)
+    return ConvertReport(
+        url=str(destination.location),
+        format=conversions[-1].target.format if conversions else destination.format,
+        tensors=sum(conversion.count for conversion in conversions),
+        bytes_read=nbytes,
+        files=tuple(f"{at}/{path}".lstrip("/") for at, it in layouts.items() for path in it.files),
+        losses=tuple(losses),
+    )

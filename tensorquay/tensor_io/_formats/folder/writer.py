@@ -109,9 +109,12 @@ class FolderWriter:
 
     def begin(self) -> None:
         """Checks and creates the folder. Of several ranks, only one calls it."""
+        self.check()
+        make_folder(self._folder, self._options)
+
+    def check(self) -> None:
         refuse_linked_index(self._index)
         self._commit.check([partial(_check_folder, self._index, self._options)])
-        make_folder(self._folder, self._options)
 
     def name_shards(self, shards: Iterable[T], rank: int | None = None) -> dict[str, T]:
         """Gives file names to all the shards of `rank`, or to the next ones of a lone process."""
