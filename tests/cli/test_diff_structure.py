@@ -50,7 +50,7 @@ def test_an_unforeseen_error_is_one_line_and_no_answer(monkeypatch, error):
     def fail(*arguments, **options):
         raise error
 
-    monkeypatch.setattr("tensorquay.cli._diff.open_checkpoint", fail)
+    monkeypatch.setattr("tensorquay.tensor_io._tools.compare.open_checkpoint", fail)
     result = run("diff", "a", "b")
     assert (result.exit_code, result.stderr.count("\n"), "odd" in result.stderr) == (2, 1, True)
 
