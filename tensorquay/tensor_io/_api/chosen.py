@@ -1,6 +1,7 @@
 """The part of a checkpoint that a load takes: `subtree=`, then `rename=`, then `names=`."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,7 @@ from tensorquay.tensor_io._model.tree import (
     RankValues,
     key_text,
     leaf_name,
+    opened,
     tensor_refs,
     unwrapped,
 )
@@ -148,6 +150,18 @@ class Chosen:
         if part.entries and (is_empty or type(node) is Placeholder):  # A pickled module, say.
             return replace(part, tree=FlatTree())
         return part
+
+    def with_fields(self, subtree: str | None, *, with_tensors: bool, like: Any) -> "Chosen":
+        """Opens pickled objects, then takes `subtree`.
+
+        One that is chosen itself stands for its tensors, unless the template is an object too.
+        """
+        if subtree is not None and (like is None or isinstance(like, Mapping)):
+            with suppress(NoSuchTensorError):
+                if type((part := self.under(subtree)).tree) is FlatTree:
+                    return part
+        whole = replace(self, tree=opened(self.tree, with_tensors=with_tensors))
+        return whole if subtree is None else whole.under(subtree)
 
     def renamed(self, new_name: NewName) -> "Chosen":
         if type(self.tree) is FlatTree:

@@ -34,7 +34,7 @@ from tensorquay.tensor_io._model.tree import (
 )
 from tensorquay.tensor_io._read.materialize import LoadOptions
 from tensorquay.tensor_io._state.leaves import PerRank, Shard, placement_of
-from tensorquay.tensor_io._state.templates import Template, open_template
+from tensorquay.tensor_io._state.templates import Template, open_like_pickled, open_template
 
 
 class Like(Matcher):
@@ -78,6 +78,8 @@ class Like(Matcher):
             return self._tensor(node, placement, unwrapped(stored), name)
         if is_stateful(node):
             self.refuse(name, f"a {type(node).__name__} is no template; pass it as into=")
+        elif (template := open_like_pickled(node, stored)) is not None:
+            return self._container(node, template, stored, name, path)
         return self._value(node, stored, name, path)
 
     def _keep(self, node: Any, name: str, problem: str | None = None) -> Make:
@@ -229,8 +231,8 @@ def _may_grow(node: Any, template: Template, stored: Any, *, is_root: bool) -> b
 
 
 def _stored_keys(node: Any, own: Mapping[Any, Any], stored: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A named tuple and a plain one are paired by position."""
-    if isinstance(node, tuple) and len(own) == len(stored):
+    """A named tuple and a plain one are paired by position, as is a dataclass pickled as a list."""
+    if (isinstance(node, tuple) or is_dataclass(node)) and len(own) == len(stored):
         numbered = [list(keys) == list(range(len(own))) for keys in (own, stored)]
         if any(numbered) and set(map(key_text, own)).isdisjoint(map(key_text, stored)):
             return dict(zip(own, stored, strict=True))

@@ -90,7 +90,10 @@ def load(
         kinds = checkpoint._saved_kinds(None)
         chosen = Chosen(view.tree, index.entries, kinds, view.rank, location)
         with checkpoint._source.distrusting_on_error():
-            if subtree is not None:
+            if index.has_objects:
+                with_tensors = into is None and names is None
+                chosen = chosen.with_fields(subtree, with_tensors=with_tensors, like=like)
+            elif subtree is not None:
                 chosen = chosen.under(subtree)
             if new_name is not None:
                 chosen = chosen.renamed(new_name)

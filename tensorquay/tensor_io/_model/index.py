@@ -166,3 +166,5 @@ class CheckpointIndex:
     """Verifies what reading the tensors does not touch, such as the headers of shards."""
     metrics: str | None = None
     """The metrics of a run's step, as the stored JSON text."""
+    has_objects: bool = False
+    """The tree has placeholders whose fields `tree.opened` gives."""

@@ -1,8 +1,8 @@
 """Walks stored trees: dicts, lists, tuples and Instances, with anything else as a leaf."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from tensorquay.tensor_io._model.index import TensorRef
@@ -53,6 +53,8 @@ class Instance:
     details: Any = None
     is_container: bool = False
     """The object is itself a mapping or a list, so its children are items and not fields."""
+    is_pickled: bool = field(default=False, compare=False)
+    """It is from a pickle, so without its class it comes as a Placeholder. This is not stored."""
 
     def __hash__(self) -> int:
         return hash(key_text(self))
@@ -60,9 +62,39 @@ class Instance:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Placeholder:
-    """Stands where a file had an object that could only be made by running code."""
+    """Stands where a file had an object that could only be made by running code.
+
+    A loaded one gives the object's fields as attributes, as items, and through `vars`.
+    """
 
     type_name: str
+    _contents: Any = field(default=(), repr=False)
+    _attributes: dict[Any, Any] = field(default_factory=dict, repr=False)
+    _stored: Any = field(default=None, repr=False)
+    """In an index: the Instance or Value that a load makes it from."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_contents", "_attributes", "_stored"):  # Older pickles of one lack these.
+            return {"_contents": (), "_attributes": {}}.get(name)
+        if name == "__dict__":
+            return self._attributes
+        if name.startswith("__") or name == "type_name" or name not in self._attributes:
+            raise AttributeError(f"this placeholder has no field {name!r}")
+        return self._attributes[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        is_item = type(self._contents) in (list, tuple) and type(key) is not str
+        return (self._contents if is_item else self._attributes)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._contents if type(self._contents) in (list, tuple) else self._attributes)
+
+    @classmethod
+    def _with_fields(cls, type_name: str, contents: Any, details: Any) -> "Placeholder":
+        attributes = dict(details) if type(details) in MAPPINGS else {}
+        if type(contents) not in (list, tuple):
+            attributes |= contents if type(contents) in MAPPINGS else {"value": contents}
+        return cls(type_name, contents, attributes)
 
 
 def key_text(key: Any) -> str:
@@ -126,6 +158,18 @@ def map_tree(
     if hasattr(node, MODULE_VERSIONS):
         setattr(copy, MODULE_VERSIONS, getattr(node, MODULE_VERSIONS))
     return copy
+
+
+def opened(tree: Any, *, with_tensors: bool) -> Any:
+    """The tree with the fields of its placeholders: of all, or of those that hold no tensors."""
+
+    def visit(path: Path, leaf: Any) -> Any:
+        has_fields = type(leaf) is Placeholder and type(leaf._stored) is Instance
+        return (
+            leaf._stored if has_fields and (with_tensors or not tensor_refs(leaf._stored)) else leaf
+        )
+
+    return map_tree(tree, visit, skip=BUILTIN_VALUES)
 
 
 def unwrapped(node: Any) -> Any:

@@ -1,5 +1,6 @@
 """Turns a stored tree and its loaded tensors into the user's values."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +19,7 @@ from tensorquay.tensor_io._model.tree import (
     Instance,
     OwnRankValue,
     Path,
+    Placeholder,
     RankValues,
     Value,
     leaf_name,
@@ -70,6 +72,8 @@ class Builder:
             return self._value(node, path)
         if kind is Instance:
             return self._instance(node, path, is_key)
+        if kind is Placeholder and type(node._stored) is Value and self._wants(node._stored):
+            return self._value(node._stored, path)
         if isinstance(node, RankValues):
             values = [self.build(value, path) for value in node.values]
             return PerRank(values[0]) if kind is OwnRankValue else PerRank._of_all_ranks(values)
@@ -111,6 +115,13 @@ class Builder:
         if notes:
             warnings.warn((f"{self._url}: " if self._url else "") + "; ".join(notes), stacklevel=2)
 
+    def _wants(self, value: Value) -> bool:
+        """A pickled value of a framework is made only for a caller that uses that framework."""
+        framework = value.type_name.partition(".")[0]
+        if self._framework is None:
+            return self._like is not None and sys.modules.get(framework) is not None
+        return self._framework == framework
+
     def _mapping(self, node: Any, path: Path, is_key: bool) -> Any:
         keys, build = node, self.build
         if not BUILTIN_VALUES.issuperset(map(type, node)):
@@ -150,6 +161,8 @@ class Builder:
 
     def _instance(self, node: Instance, path: Path, is_key: bool) -> Any:
         name, contents = node.type_name, self.build(node.contents, path, is_key=is_key)
+        if node.is_pickled:
+            return self._pickled(node, contents, path)
         if name in framework_values.TYPE_NAMES:
             return self._of_framework(name, path, contents, node.details)
         if name in standard.MAKERS:
@@ -163,6 +176,17 @@ class Builder:
             return self._call(name, path, found.make, contents, self.build(node.details, path))
         self._unsupplied[name] = None
         return _hashable(contents) if is_key else contents
+
+    def _pickled(self, node: Instance, contents: Any, path: Path) -> Any:
+        """A registration is not used here: its `from_state` expects what `to_state` gives."""
+        name, details = node.type_name, self.build(node.details, path)
+        if name in standard.PICKLED_MAKERS and type(contents) in CONTAINERS:
+            return self._make(name, path, partial(standard.PICKLED_MAKERS[name], contents, details))
+        if name not in self._found:
+            self._found[name] = find_class(name, self._supplied)
+        if type(found := self._found[name]) is Parts and _fits(found, node):
+            return self._call(name, path, found.make, contents, details)
+        return Placeholder._with_fields(name, contents, details)
 
     @cached_property
     def _supplied(self) -> dict[str, Parts | Registration]:

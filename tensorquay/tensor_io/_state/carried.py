@@ -77,6 +77,8 @@ class Carried:
             kind = type(node)
             if kind in (TensorRef, Value) or tree_codec.is_plain_value(node):
                 return node
+            if kind is Placeholder and type(node._stored) is Value:
+                return node._stored
             if kind is Instance:
                 contents = clean(node.contents, path)
                 return contents if contents is _LEFT_OUT else replace(node, contents=contents)

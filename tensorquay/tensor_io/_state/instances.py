@@ -103,12 +103,15 @@ def _dataclass_parts(node: Any) -> Parts:
     return parts._replace(check=check, is_fixed=len(fields) == len(names))
 
 
+def object_parts(node: Any) -> Parts:
+    """For a template of any class, in place of a pickled object. Its attributes are its fields."""
+    return _instance_parts(node, dict(vars(node)), vars(node), lambda it, new: vars(it).update(new))
+
+
 def _subclass_parts(node: Any) -> Parts | None:
     """For subclasses of the standard containers."""
     if isinstance(node, standard.namespace_classes()):
-        return _instance_parts(
-            node, dict(vars(node)), vars(node), lambda it, new: it.__dict__.update(new)
-        )
+        return object_parts(node)
     if isinstance(node, UserDict | UserList):
         data = dict(node.data) if isinstance(node, UserDict) else list(node.data)
         return _instance_parts(node, data, ["data"], lambda it, new: it.__dict__.update(data=new))

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -55,12 +55,33 @@ MAKERS: dict[str, Callable[[Any, Any], Any]] = {
 STANDARD_NAMES = frozenset(MAKERS)
 
 
+@cache
+def _with_type_name(name: str) -> type:
+    """A namespace from a pickle also has a placeholder's `type_name`, which programs rely on."""
+    plain = type(MAKERS[name]({}, None))
+    members = {"type_name": name, "__reduce__": lambda self: (plain, (), vars(self))}
+    return type(plain.__name__, (plain,), members | {"__module__": __name__})
+
+
+def _pickled_namespace(name: str, contents: Any, details: Any) -> Any:
+    return _namespace(_with_type_name(name), contents, details)
+
+
+PICKLED_MAKERS: dict[str, Callable[[Any, Any], Any]] = {
+    _NAMESPACE: partial(_pickled_namespace, _NAMESPACE),
+    "types.SimpleNamespace": partial(_pickled_namespace, "types.SimpleNamespace"),
+    "collections.deque": MAKERS["collections.deque"],
+}
+
+
 def namespace_classes() -> tuple[type, ...]:
     return SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace)
 
 
 def take_apart(node: Any) -> Parts | None:
-    kind = type(node)
+    kind: Any = type(node)
+    if kind.__module__ == __name__:  # It is from `_with_type_name`.
+        kind = kind.__base__
     if kind in namespace_classes():
         name = "types.SimpleNamespace" if kind is SimpleNamespace else _NAMESPACE
         return Parts(name, dict(vars(node)), MAKERS[name])

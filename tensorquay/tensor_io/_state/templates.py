@@ -4,10 +4,10 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorquay.tensor_io._model.parts import Parts
+from tensorquay.tensor_io._model.parts import Parts, class_name, find_class
 from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, CONTAINERS, MAPPINGS, Instance
 from tensorquay.tensor_io._state import registered
-from tensorquay.tensor_io._state.instances import as_value, take_apart
+from tensorquay.tensor_io._state.instances import as_value, object_parts, take_apart
 from tensorquay.tensor_io._state.leaves import PerRank
 from tensorquay.tensor_io._state.storing import stored_form
 
@@ -61,6 +61,14 @@ def open_template(node: Any) -> Template | None:
         return None
     parts = take_apart(node)
     return None if parts is None else Template(node, parts)
+
+
+def open_like_pickled(node: Any, stored: Any) -> Template | None:
+    """Only a pickle has instances of ordinary classes, so only there is one a template."""
+    if type(stored) is not Instance or not stored.is_pickled or type(stored.contents) is not dict:
+        return None
+    is_of_class = find_class(stored.type_name, {class_name(type(node)): True})
+    return Template(node, object_parts(node)) if is_of_class and hasattr(node, "__dict__") else None
 
 
 def _is_value(node: Any) -> bool:

@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+import tarfile
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -111,3 +112,34 @@ def compress_index(index, compress):
     rows = rows_of(index)
     with mock.patch.object(sstable, "_append_block", append_block):
         index.write_bytes(sstable.build(rows.items()))
+
+
+def torch_tar(values):
+    """PyTorch's first format. It has six float32 `values`, a view of them, and tensors."""
+
+    def whole(*parts):
+        return b"\x80\x02" + b"".join(parts) + b"."
+
+    def record(key, storage, shape, strides, first):
+        numbers = struct.pack(f"<i4x{2 * len(shape) + 1}q", len(shape), *shape, *strides, first)
+        return whole(b"(", pushed(key), pushed(storage), b"ctorch\nFloatTensor\nt") + numbers
+
+    storages = whole(pushed(1)) + whole(b"(", pushed(10), pushed("cpu"), b"ctorch\nFloatStorage\nt")
+    storages += struct.pack("<q", 6) + values.tobytes() + whole(pushed([(11, 10, 2, 4)]))
+    tensors = whole(pushed(3)) + record(20, 10, (2, 3), (3, 1), 0)
+    tensors += record(21, 10, (3, 2), (1, 3), 0) + record(22, 11, (2,), (2,), 1)
+    keys = {"w": "20", "tied": "20", "transposed": "21", "part": "22"}
+    items = (pushed(name) + pushed(key) + b"Q" for name, key in keys.items())
+    members = {
+        "sys_info": whole(pushed({"protocol_version": 1000, "little_endian": True})),
+        "pickle": whole(b"}(", *items, pushed("epoch"), pushed(3), b"u"),
+        "tensors": tensors,
+        "storages": storages,
+    }
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT) as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(data), 0.5  # The fraction needs a PAX header.
+            archive.addfile(member, io.BytesIO(data))
+    return stream.getvalue()

@@ -4,8 +4,11 @@ The rule is that whatever a file holds, reading it gives values or one of our ty
 """
 
 import json
+import pickle
 import shutil
 import warnings
+from argparse import Namespace
+from collections import UserDict
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
@@ -18,9 +21,17 @@ import tensorquay as tq
 from tensorquay.tensor_io._formats.folder.index import encode_index
 from tensorquay.tensor_io._formats.tensorflow.protobuf import varint
 from tests.support.values import standard_values, user_values
-from tests.tensor_io.formats.crafting import SAMPLES, compress_index, unzipped, zipped
+from tests.tensor_io.formats.crafting import (
+    SAMPLES,
+    compress_index,
+    torch_tar,
+    torch_zip,
+    unzipped,
+    written,
+    zipped,
+)
 from tests.tensor_io.formats.mutation_orbax import orbax_targets
-from tests.tensor_io.formats.values import counting, values
+from tests.tensor_io.formats.values import counting, pickled_values, values
 
 _MOST_READ_BYTES = 1 << 24
 _EXPECTED = (tq.DataLossError, tq.InvalidArgumentError, tq.UnimplementedError, tq.NotFoundError)
@@ -94,6 +105,7 @@ def make_targets(folder):
     add("gguf-quantized", gguf / "little.gguf")
     add("torch-zip", torch / "views.pt")
     add("torch-legacy", torch / "nested-legacy.pt")
+    add("torch-tar", written(torch / "first.pth", torch_tar(counting(2, 3))))
     for name in ("views", "nested", "nested-protocol5", "module", "parts"):
         members, file = unzipped(torch / f"{name}.pt"), torch / f"{name}.bin"
         key = f"{name}/data.pkl"
@@ -126,6 +138,10 @@ def make_targets(folder):
     add("zero-partition", max(zero.glob("*/*_optim_states.pt")), zero)
     add("zero-latest", copied("zero-latest", "deepspeed/stage1") / "latest", folder / "zero-latest")
 
+    objects = Namespace(a=UserDict(b=counting(2)))
+    seed, file = pickle.dumps([objects, pickled_values()], 2)[2:-1], torch / "objects.bin"
+    targets["pickle-objects"] = Target(file, file, seed, torch_zip)
+
     bundles = copied("tensorflow", "tensorflow")
     add("tensorflow-index", bundles / "named.index")
     add("tensorflow-partitions", bundles / "partitioned.index")
@@ -137,7 +153,7 @@ def make_targets(folder):
 
     weight = counting(4, 6)
     state = {"a": weight, "tied": weight, "more": [values("bfloat16"), (1, None, b"x", 0.5)]}
-    for name in ("ours.safetensors", "ours.npz"):
+    for name in ("ours.safetensors", "ours.npz", "ours.pt"):
         tq.save(folder / name, state, metadata={"note": "x"})
         add(name.replace(".", "-"), folder / name)
     tq.save(folder / "bundle", state, format="tensorflow")

@@ -14,7 +14,7 @@ from tests.tensor_io.formats import values as v
 from tests.tensor_io.formats.crafting import SAMPLES, flip, pushed, unzipped, written, zipped
 from tests.tensor_io.formats.values import assert_all_same, assert_same, counting, values
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:ComplexHalf")
 PLAIN = {
     "numbers": [None, True, -1, 300, 2**31, -(2**2038), 1.5, float("inf"), 1j],
     "texts": ("é\udc80", "", b"\0\xff", b"", bytearray(b"a"), bytearray()),
@@ -68,7 +68,6 @@ def test_torch_reads_a_training_state_with_its_ties_and_values(tmp_path):
     assert type(ours["loss"]) is np.float32
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_dtypes_that_numpy_lacks_carry_over(tmp_path):
     torch = need_module("torch")
     names = [name for name in ("float4_e2m1fn_x2", "complex32") if hasattr(torch, name)]

@@ -1,7 +1,14 @@
 """The values in the sample files. Every peer's environment can import this."""
 
+import collections
+import datetime as dt
+import decimal
+import fractions
 import math
+import pathlib
+import uuid
 import zlib
+from argparse import Namespace
 
 import ml_dtypes
 import numpy as np
@@ -49,3 +56,15 @@ def assert_all_same(actual, expected):
     assert sorted(actual) == sorted(expected)
     for name in expected:
         assert_same(actual[name], expected[name])
+
+
+def pickled_values():
+    zone = dt.timezone(dt.timedelta(hours=-3), "west")
+    return [
+        *(pathlib.Path("/runs/a"), pathlib.PureWindowsPath("c:/a"), pathlib.PurePosixPath()),
+        *(dt.date(2020, 2, 29), dt.time(1, 2, 3, 4), dt.timedelta(-1, 2, 3), zone),
+        *(dt.datetime(2020, 1, 2, 3, 4, 5, 600_000, dt.UTC), {dt.date.max: {pathlib.Path("k")}}),
+        *(decimal.Decimal("0.10"), fractions.Fraction(-1, 3), uuid.UUID(int=7), range(0)),
+        *(slice(1, None), ..., int, str, float, np.float32, np.dtype(">i2")),
+        *(collections.deque([1, 2], 5), collections.deque([3]), Namespace(), Namespace(a=[1])),
+    ]

@@ -12,6 +12,7 @@ PYTORCH = Format(
     signature=rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.|L119547037146038801333356L",
     parse=lazy("torch.reader", "parse_legacy"),
     probe_archive=lazy("torch.reader", "probe_archive"),
+    probe_file=lazy("torch.tar", "probe_file"),
     write=lazy("torch.writer", "write"),
     check_place=lazy("rivals", "check_file"),
     holds_dtype=lazy("torch.writer", "holds_dtype"),

@@ -5,7 +5,7 @@ its `find_class`: it allocates the sizes that a file asks for, and hashing a dee
 """
 
 import pickletools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
@@ -37,6 +37,8 @@ class Call:
     items: Sequence[Any] = ()
     pairs: Sequence[tuple[Any, Any]] = ()
     """Most calls have neither items nor pairs, and two empty lists would treble their size."""
+    is_new: bool = False
+    """The arguments are for the class's `__new__`, as a named tuple's are."""
 
     @property
     def name(self) -> str:
@@ -89,10 +91,18 @@ def _extended(held: Sequence[Any], more: list[Any]) -> list[Any]:
 
 
 class Unpickler:
-    """Reads one pickle after another. `persistents` gathers the references in all of them."""
+    """Reads one pickle after another. `persistents` gathers the references in all of them.
+
+    With `resolve`, each reference is replaced by what that gives for it.
+    """
 
     def __init__(
-        self, stream: IO[bytes] | Cursor, location: Location, size: int, stored_size: int
+        self,
+        stream: IO[bytes] | Cursor,
+        location: Location,
+        size: int,
+        stored_size: int,
+        resolve: Callable[[Any], Any] | None = None,
     ) -> None:
         most = min(OPERATIONS.most, (1 << 20) + 8 * stored_size)
         self._operations = OPERATIONS._replace(most=most)
@@ -100,6 +110,7 @@ class Unpickler:
         most = (1 << 19) + min(size // 5, stored_size)
         self._objects, self._made = Limit("number of objects in a pickle", most), 0
         self._stream, self._location = cast(IO[bytes], stream), location
+        self._resolve = resolve
         self._stack: list[Any] = []
         self._marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -179,11 +190,12 @@ class Unpickler:
                 callee, args, *keywords = self._take(3 if opcode == "NEWOBJ_EX" else 2)
                 if type(args) is not tuple:
                     raise ValueError("the arguments of a call are not a tuple")
-                return Call(callee, args, items=keywords or ())
+                return Call(callee, args, items=keywords or (), is_new=opcode != "REDUCE")
             case "BINPERSID" | "PERSID":
-                self.persistents.append(
-                    Persistent(argument if opcode == "PERSID" else self._stack.pop())
-                )
+                key = argument if opcode == "PERSID" else self._stack.pop()
+                if self._resolve is not None:
+                    return self._resolve(key)
+                self.persistents.append(Persistent(key))
                 return self.persistents[-1]
             case "EMPTY_LIST" | "LIST":
                 return self._marked() if opcode == "LIST" else []

@@ -9,6 +9,7 @@ from tensorquay.plugin_api._errors import Error, InvalidArgumentError, Unimpleme
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.parsing import Cursor, corrupt, listed, require_nothing_inserted
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._formats.torch.fields import FieldsBuilder
 from tensorquay.tensor_io._formats.torch.pickle import Unpickler
 from tensorquay.tensor_io._formats.torch.state import StateBuilder
 from tensorquay.tensor_io._formats.torch.tensors import Reference, Storage, reference, storage_key
@@ -138,7 +139,7 @@ def unpickle_archive(archive: Archive) -> Pickled | None:
     has_crc = _crc(archive.members[path]) is not None
     # Compression must not buy a much larger tree, but a long list of flags packs very well.
     size = min(len(pickled), (1 << 20) + 8 * stored_size)
-    builder = StateBuilder(storages, location, size, archive.size, pickle_has_crc=has_crc)
+    builder = FieldsBuilder(storages, location, size, archive.size, pickle_has_crc=has_crc)
     return Pickled(root, storages, builder, slips, has_crc and source.verify)
 
 
@@ -182,7 +183,7 @@ def parse_legacy(source: Source, location: Location) -> CheckpointIndex:
         "its storage follows one of an unknown kind: load it with torch.load", url=str(location)
     )
     storages = {key: placed.get(key, lost) for key in references}
-    builder = StateBuilder(storages, location, cursor.position, cursor.size, pickle_has_crc=False)
+    builder = FieldsBuilder(storages, location, cursor.position, cursor.size, pickle_has_crc=False)
     slips = []
     if len(placed) == len(keys) and end < cursor.size:
         require_nothing_inserted(source, location, end)

@@ -16,6 +16,10 @@ from tensorquay.tensor_io._formats.parsing import (
     unreadable,
     warn,
 )
+from tensorquay.tensor_io._formats.torch.objects import (
+    module_members,
+    type_name_of,
+)
 from tensorquay.tensor_io._formats.torch.pickle import Call, Global, Persistent, Refused
 from tensorquay.tensor_io._formats.torch.pickled_numpy import as_bytes, as_numpy
 from tensorquay.tensor_io._formats.torch.rank_parts import rank_parts
@@ -24,9 +28,9 @@ from tensorquay.tensor_io._formats.torch.tensors import (
     View,
     Views,
     as_components,
-    storage_key,
     unwrap,
 )
+from tensorquay.tensor_io._formats.torch.values import as_torch_value, as_value
 from tensorquay.tensor_io._formats.zip import MOST_DEFLATE_RATIO
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Piece, TensorRef
 from tensorquay.tensor_io._model.limits import EQUAL_HASHES, TENSOR_COUNT, TREE_DEPTH, Limit
@@ -39,26 +43,10 @@ _MAPPINGS: dict[str, type] = {
     "collections.Counter": Counter,
 }
 _COLLECTIONS = {"builtins.set": set, "builtins.frozenset": frozenset, "torch.Size": tuple}
-_MODULE_DICTS = ("_parameters", "_buffers", "_modules")
 _SCALARS = (type(None), bool, int, float)
 _BYTES_PER_NODE = 32
 _BYTES_PER_CONTAINER = 96
 _INVALID = (Error, ValueError, TypeError, OverflowError)
-
-
-def _type_name(node: Any) -> str:
-    match node:
-        case Call(name="copyreg._reconstructor", args=(Global(name), *_)) | Global(name):
-            return name
-        case Call(callee=Persistent(id=("module", Global(name), *_))):
-            return name
-        case Call():
-            return node.name.replace("multiarray._reconstruct", "ndarray")
-        case Refused():
-            return node.type_name
-        case Persistent():
-            return "persistent reference" if storage_key(node) is None else "torch.Storage"
-    return f"builtins.{type(node).__name__}"
 
 
 def _copy(array: Array, stored: memoryview, verify: bool) -> Array:
@@ -101,7 +89,12 @@ class StateBuilder:
         self._first_problem: Error | None = None
 
     def build(
-        self, root: Any, slips: list[str], *, is_verified: bool = False, is_quiet: bool = False
+        self,
+        root: Any,
+        slips: list[str],
+        *,
+        is_verified: bool = False,
+        is_quiet: bool = False,
     ) -> CheckpointIndex:
         """`slips` are the container's, which join the one warning. `is_quiet` keeps only them."""
         if type(root) is Call and root.name in _MAPPINGS:
@@ -110,9 +103,14 @@ class StateBuilder:
         visible = len(self._entries)
         self._list_hidden()
         require_one_readable(self._entries, self._first_problem)
-        if notes := slips + ([] if is_quiet else self._notes(len(self._entries) - visible)):
+        notes = self._notes(len(self._entries) - visible) + self._read_fields()
+        if notes := slips + ([] if is_quiet else notes):
             warn(self._location, ". ".join(notes), is_verified=is_verified and not slips)
         return CheckpointIndex("pytorch", self._entries, tree=tree)
+
+    def _read_fields(self) -> list[str]:
+        """A subclass may go on once all tensors are listed, and give notes for the warning."""
+        return []
 
     def _notes(self, hidden: int) -> list[str]:
         notes = []
@@ -155,7 +153,7 @@ class StateBuilder:
         self._skipped.append(path or "")
         if id(node) not in self._ancestors:
             self._hidden.append((node, path))
-        return Placeholder(_type_name(node))
+        return Placeholder(type_name_of(node))
 
     def _convert(self, node: Any, path: str | None, depth: int, in_tree: bool) -> Any:
         """Tensors that are not `in_tree`, such as keys, have no path and become placeholders."""
@@ -216,9 +214,14 @@ class StateBuilder:
                 pass
             case _:
                 return node
-        self._unknown.append(_type_name(node))
+        if type(node) is not Persistent and (known := as_value(node, self._count)) is not None:
+            return known
+        return self._object(node, path, depth, in_tree)
+
+    def _object(self, node: Any, path: str | None, depth: int, in_tree: bool) -> Any:
+        self._unknown.append(type_name_of(node))
         self._hidden.append((node, path))
-        return Placeholder(_type_name(node))
+        return Placeholder(type_name_of(node), _stored=as_torch_value(node))
 
     def _keys(self, nodes: list[Any], path: str | None, depth: int, hashed: bool) -> list[Any]:
         TREE_DEPTH.check(depth + 1, self._location)
@@ -323,7 +326,7 @@ class StateBuilder:
         keyed: list[tuple[Any, Any]] = []
         if type(node) is Call and type(node.state) is Call:
             self._count(len(node.state.pairs) * _BYTES_PER_NODE)
-        members = _module_members(node)
+        members = module_members(node)
         if members is not None:
             keyed = members
         elif type(node) in (list, tuple):
@@ -338,17 +341,3 @@ class StateBuilder:
                 child = _child(path, key, separator)
                 self._count(len(child))
                 yield value, child, members is not None
-
-
-def _module_members(node: Any) -> list[tuple[Any, Any]] | None:
-    """What an `nn.Module` holds, under the keys that its `state_dict` would use."""
-    if type(node) is not Call or type(node.state) is not Call:
-        return None
-    attributes = node.state.pairs
-    dicts = {
-        key: value for key, value in attributes if key in _MODULE_DICTS and type(value) is Call
-    }
-    if not dicts and not node.name.startswith("__torch__."):
-        return None
-    members = [pair for found in dicts.values() for pair in found.pairs]
-    return members + [(key, value) for key, value in attributes if key not in _MODULE_DICTS]

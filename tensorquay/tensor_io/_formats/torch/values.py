@@ -10,6 +10,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
+from tensorquay.plugin_api._errors import Error
 from tensorquay.tensor_io._formats.torch.pickle import Call, Global
 from tensorquay.tensor_io._formats.torch.pickled_numpy import CountBytes, as_bytes, as_dtype
 from tensorquay.tensor_io._model import dtypes
@@ -28,13 +29,13 @@ _SLICE_PARTS = (int, float, str, type(None))
 
 
 def as_value(node: Call | Global, count_bytes: CountBytes) -> Any:
-    """None for any other object. A malformed value raises `ValueError` or `TypeError`."""
+    """None for any other object, and for a value in a form that we do not know."""
     try:
         return _constant(node.name) if type(node) is Global else _called(node, count_bytes)
-    except UnavailableHereError:
+    except Error:  # It is past a limit on the whole file.
+        raise
+    except (UnavailableHereError, ValueError, TypeError, ArithmeticError, struct.error):
         return None
-    except (ArithmeticError, struct.error) as error:
-        raise ValueError(error) from None
 
 
 def as_torch_value(node: Any) -> Value | None:

@@ -92,7 +92,7 @@ class _Assembly:
             message = f"the ranks' copies of {listed(self._differing)} differ; the first is read"
             parsing.warn(self._folder, message, is_verified=True)
         tree = map_tree(tree, lambda _, it: built[it.name] if type(it) is _Ordinary else it)
-        return CheckpointIndex(PYTORCH_RANKS.name, self._entries, tree=tree)
+        return CheckpointIndex(PYTORCH_RANKS.name, self._entries, tree=tree, has_objects=True)
 
     def _count(self, work: int) -> None:
         self._work_done += work

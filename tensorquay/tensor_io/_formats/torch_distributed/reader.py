@@ -109,7 +109,8 @@ def _parse(source: Source, locations: list[Location], listing: _Listing) -> Chec
     if not any(type(tree) is not TensorRef for tree in trees.values()):
         parsing.require_one_readable(entries)
     leaves = ((described[key].path, trees.get(it, TensorRef(it))) for key, it in names.items())
-    return CheckpointIndex(PYTORCH_DISTRIBUTED.name, entries, tree=values.nested(leaves, location))
+    tree = values.nested(leaves, location)
+    return CheckpointIndex(PYTORCH_DISTRIBUTED.name, entries, tree=tree, has_objects=True)
 
 
 def _joined(

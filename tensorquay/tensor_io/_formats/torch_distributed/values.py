@@ -13,7 +13,7 @@ from tensorquay.tensor_io._formats.torch_distributed import items
 from tensorquay.tensor_io._formats.torch_distributed.metadata import Item
 from tensorquay.tensor_io._model.index import Array, Entry, Piece, TensorRef
 from tensorquay.tensor_io._model.limits import INDEX_BYTES, Limit
-from tensorquay.tensor_io._model.tree import map_tree
+from tensorquay.tensor_io._model.tree import Instance, Placeholder, map_tree
 
 _WIDEST_GAP = 4096
 _LIST_GAPS = Limit("number of unsaved items in lists", 1 << 20)
@@ -74,6 +74,10 @@ def _fetch(source: Source, wanted: Iterable[Item], location: Location) -> dict[I
 
 def _weight(node: Any) -> int:
     """About the bytes of memory that a tree takes."""
+    if type(node) is Placeholder:
+        return 64 + _weight(node._stored)
+    if type(node) is Instance:
+        return 64 + _weight(node.contents) + _weight(node.details)
     if isinstance(node, dict):
         return 64 + sum(map(_weight, node)) + sum(map(_weight, node.values()))
     if isinstance(node, list | tuple | set | frozenset):
@@ -82,6 +86,8 @@ def _weight(node: Any) -> int:
 
 
 def _renamed(names: Mapping[str, str], path: Any, leaf: Any) -> Any:
+    if type(leaf) is Placeholder:
+        return replace(leaf, _stored=map_tree(leaf._stored, partial(_renamed, names)))
     return TensorRef(names[leaf.name]) if type(leaf) is TensorRef else leaf
 
 
