@@ -231,6 +231,16 @@ def test_a_folder_without_partitions_says_what_it_is(tmp_path):
         tq.load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("data", "problem"), [(b"", "cut short"), (b"version https://git-lfs.github.com", "lfs pull")]
+)
+def test_a_ranks_file_that_was_not_downloaded_is_named(tmp_path, data, problem):
+    (craft(tmp_path, 2, 2) / OPTIMIZER.format(1)).write_bytes(data)
+    with pytest.raises(tq.DataLossError, match=problem) as caught:
+        tq.load(tmp_path)
+    assert caught.value.url.endswith(OPTIMIZER.format(1))
+
+
 def test_a_count_of_ranks_is_checked_before_it_is_used(tmp_path):
     with pytest.raises(tq.InvalidArgumentError, match="number of ZeRO ranks"):
         tq.load(craft(tmp_path, 2, 1, zero={"partition_count": 1 << 60}))

@@ -1,6 +1,7 @@
 """One of DeepSpeed's files, with checked access to the values in it."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,12 +11,13 @@ import numpy as np
 
 from tensorquay.plugin_api._errors import DataLossError, NotFoundError
 from tensorquay.plugin_api._location import Location
-from tensorquay.tensor_io._formats import detect
 from tensorquay.tensor_io._formats.deepspeed.paths import refusal
 from tensorquay.tensor_io._formats.parsing import corrupt, listed
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._formats.torch import PYTORCH, reader
+from tensorquay.tensor_io._formats.zip import Archive
 from tensorquay.tensor_io._model import dtypes, oddities
-from tensorquay.tensor_io._model.index import Array, Entry, Shape, TensorRef
+from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import element_count
 
 T = TypeVar("T")
@@ -38,6 +40,18 @@ def find(value: Any, *keys: object) -> Any:
     return value
 
 
+def _parse(source: Source, location: Location) -> CheckpointIndex:
+    head = source.read_start(location, 64)
+    if re.match(PYTORCH.signature, head, re.DOTALL):
+        return reader.parse_legacy(source, location)
+    if head.startswith(b"version https://git-lfs"):
+        problem = "this is a Git LFS pointer, not the weights; run `git lfs pull` to fetch them"
+        raise DataLossError(problem, url=str(location))
+    if index := reader.probe_archive(Archive(source, location)):
+        return index
+    raise corrupt(location, "torch.save did not write this archive")
+
+
 class StatesFile:
     def __init__(self, source: Source, location: Location) -> None:
         self.location, self._source = location, source
@@ -47,7 +61,7 @@ class StatesFile:
             raise missing(location) from cause
         # Every such file has objects that become placeholders, and the weights need none of them.
         with oddities.collecting():
-            index = detect._parse(source, location, may_be_index=False)
+            index = _parse(source, location)
         self.state, self._entries = index.tree, index.entries
 
     def expect(self, value: Any, kind: type[T], what: str) -> T:
