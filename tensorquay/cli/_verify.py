@@ -1,7 +1,6 @@
 """`tensorquay verify`."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import click
@@ -14,27 +13,38 @@ from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._redaction import redact_url
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._model.progress import reporting
-from tensorquay.tensor_io._read.checkpoint import open_checkpoint
+from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._run.steps import Run
+from tensorquay.tensor_io._state.carried import first_few
+from tensorquay.tensor_io._tools.statistics import count_not_finite
 
-_WORDS = {"ok": "ok", "damaged": "DAMAGED", "unverified": "NOT VERIFIED", "error": "ERROR"}
+_WORDS = {
+    "ok": "ok",
+    "damaged": "DAMAGED",
+    "not_finite": "NOT FINITE",
+    "unverified": "NOT VERIFIED",
+    "error": "ERROR",
+}
+_FAILURES = {"damaged", "not_finite"}
 
 
 @click.command()
 @click.argument("urls", metavar="URL...", nargs=-1, required=True)
+@click.option("--finite", is_flag=True, help="Also look for NaN and Inf in every tensor.")
 @json_option
-def verify(urls: tuple[str, ...], as_json: bool) -> None:
+def verify(urls: tuple[str, ...], finite: bool, as_json: bool) -> None:
     """Read checkpoints whole, and compare them with their checksums.
 
     The URL of a training run stands for all of its steps. In a folder with a manifest, as `sync`
     writes, every file is checked.
-    The exit status is 1 if one is damaged, else 2 if one has no checksums or cannot be read.
+    The exit status is 1 if one is damaged or not finite, else 2 if one cannot be read, or has no
+    checksums and --finite is not given.
     """
     before = {"cache": {"disk_max_bytes": runtime.settings.cache.disk_max_bytes}}
     click.get_current_context().call_on_close(lambda: runtime.configure(before))
     runtime.configure({"cache": {"disk_max_bytes": 0}})  # A cached copy could hide damage.
     results = []
-    for result in chain.from_iterable(map(_verify, urls)):
+    for result in (result for url in urls for result in _verify(url, finite)):
         results.append(result)
         if not as_json:
             say(f"{result['url']}: {_WORDS[result['status']]}: {result['message']}")
@@ -42,10 +52,10 @@ def verify(urls: tuple[str, ...], as_json: bool) -> None:
         say_json(results)
     statuses = {result["status"] for result in results}
     if statuses != {"ok"}:
-        click.get_current_context().exit(1 if "damaged" in statuses else 2)
+        click.get_current_context().exit(1 if statuses & _FAILURES else 2)
 
 
-def _verify(url: str) -> Iterator[dict[str, Any]]:
+def _verify(url: str, finite: bool) -> Iterator[dict[str, Any]]:
     """A manifest shows that files are as they were copied, and our checksums as they were saved."""
     try:
         with reporting(True, "verify") as meter:
@@ -54,11 +64,13 @@ def _verify(url: str) -> Iterator[dict[str, Any]]:
         yield {"url": redact_url(url), **_describe(error, url)}
         return
     if findings is None:
-        yield from _results(url)
+        yield from _results(url, finite)
         return
     problems = [{"url": redact_url(url), **_describe(it, url)} for it in findings.problems]
-    if not problems and not findings.is_step:  # A step's checksums are from when it was saved.
-        problems = [it for it in _results(url, in_mirror=True) if it["status"] == "damaged"]
+    # A step's checksums are from when it was saved, so only its values are left to look at.
+    if not problems and (finite or not findings.is_step):
+        wanted = _FAILURES | ({"error", "unverified"} if finite else set())
+        problems = [it for it in _results(url, finite, in_mirror=True) if it["status"] in wanted]
     yield from problems or [{"url": redact_url(url), **_summary(findings)}]
 
 
@@ -72,10 +84,10 @@ def _summary(findings: Findings) -> dict[str, Any]:
     return {"status": "unverified" if is_open else "ok", "message": message}
 
 
-def _results(url: str, *, in_mirror: bool = False) -> Iterator[dict[str, Any]]:
+def _results(url: str, finite: bool, *, in_mirror: bool = False) -> Iterator[dict[str, Any]]:
     """Yields the result for a checkpoint, or else one for each step of a run."""
     try:
-        yield {"url": redact_url(url), **_check(url)}
+        yield {"url": redact_url(url), **_check(url, finite)}
     except errors.Error as error:
         steps, problem = [], error
         if isinstance(error, errors.NotFoundError):
@@ -87,20 +99,45 @@ def _results(url: str, *, in_mirror: bool = False) -> Iterator[dict[str, Any]]:
                 problem = failure
         for step in steps:
             if not step.is_folder_step:
-                yield from _results(step.folder.url)
+                yield from _results(step.folder.url, finite)
             elif step.problem is not None:
                 yield {"url": redact_url(step.folder.url), **_describe(step.problem, url)}
-            elif not in_mirror:
-                yield from _verify(step.folder.url)
+            elif finite or not in_mirror:
+                yield from _verify(step.folder.url, finite)
         if not steps:
             yield {"url": redact_url(url), **_describe(problem, url)}
 
 
-def _check(url: str) -> dict[str, Any]:
+def _check(url: str, finite: bool) -> dict[str, Any]:
     with open_checkpoint(url) as checkpoint:
+        if finite:
+            return _check_values(checkpoint)
         checkpoint.verify(progress=True)
-        size = format_size(sum(handle.nbytes for handle in checkpoint.values()))
-        return {"status": "ok", "message": f"{len(checkpoint)} tensor(s), {size}"}
+        return {"status": "ok", "message": _contents(checkpoint)}
+
+
+def _contents(checkpoint: Checkpoint) -> str:
+    size = format_size(sum(handle.nbytes for handle in checkpoint.values()))
+    return f"{len(checkpoint)} tensor(s), {size}"
+
+
+def _check_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    with reporting(True, "verify") as meter:
+        found = count_not_finite(checkpoint, meter)
+    if found:
+        counts = [f"{name} ({it['nan']:,} NaN, {it['inf']:,} Inf)" for name, it in found.items()]
+        message = f"{len(found):,} tensor(s): {first_few(counts)}"
+        tensors = [{"name": name, **it} for name, it in found.items()]
+        return {"status": "not_finite", "message": message, "tensors": tensors}
+    entries = checkpoint._index.entries
+    if packed := [name for name, entry in entries.items() if entry.packing is not None]:
+        message = (
+            f"the values of these quantized tensors were not checked: {listed(packed)}; "
+            "for GGUF, `inspect --stats --dequantize` counts NaN and Inf"
+        )
+        return {"status": "unverified", "message": message}
+    note = "" if all(it.is_checksummed for it in entries.values()) else "; it has no checksums"
+    return {"status": "ok", "message": f"{_contents(checkpoint)}, all finite{note}"}
 
 
 def _describe(error: errors.Error, url: str) -> dict[str, Any]:

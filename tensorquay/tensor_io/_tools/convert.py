@@ -131,13 +131,9 @@ def convert(
         if with_files is not False:
             root = pipeline or _files_folder(sources, with_files, options_for)
             folders = {name: root.child(name) for name in root.components()}
-            for name, folder in folders.items():
-                if pipeline and not folder.files:
-                    problem = f"this component is missing, though {PIPELINE_INDEX} names it"
-                    raise NotFoundError(problem, url=str(folder.location))
-                if folder.weights is not None:
-                    inputs.append(opened(folder.weights, name))
-                    inputs[-1].choose(None, new_name if pipeline else None)
+            for name, weights in root.component_weights().items():
+                inputs.append(opened(weights, name))
+                inputs[-1].choose(None, new_name if pipeline else None)
             folders[""] = root  # It is written last, since its files name the components.
         if inputs:
             apply_patterns(inputs, names, exclude, keep_dtype)

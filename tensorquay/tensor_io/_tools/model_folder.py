@@ -53,9 +53,12 @@ _UNSEEN = (errors.NotFoundError, errors.FailedPreconditionError, errors.Permissi
 class ModelFolder:
     def __init__(self, location: Location, storage_options: Options) -> None:
         self.location, self.storage_options = location, storage_options
+        self._children: dict[str, ModelFolder] = {}
 
     def child(self, name: str) -> "ModelFolder":
-        return ModelFolder(self.location.child(name), self.storage_options)
+        """The same object each time, so that the subfolder is listed once."""
+        folder = ModelFolder(self.location.child(name), self.storage_options)
+        return self._children.setdefault(name, folder)
 
     @cached_property
     def _listing(self) -> dict[str, bool]:
@@ -118,6 +121,14 @@ class ModelFolder:
                 url=str(self.location),
             )
         return found
+
+    def component_weights(self) -> dict[str, Location]:
+        folders = {name: self.child(name) for name in self.components()}
+        for folder in folders.values() if PIPELINE_INDEX in self.files else ():
+            if not folder.files:
+                problem = f"this component is missing, though {PIPELINE_INDEX} names it"
+                raise errors.DataLossError(problem, url=str(folder.location))
+        return {name: it.weights for name, it in folders.items() if it.weights is not None}
 
     def read_json(self, name: str, kind: type) -> Any:
         file = self.location.child(name)

@@ -22,7 +22,7 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or is_extended(dtype)
 
 
-def has_numbers(entry: Entry) -> bool:
+def _has_numbers(entry: Entry) -> bool:
     return entry.problem is None and entry.packing is None and is_numeric(entry.dtype)
 
 
@@ -137,7 +137,7 @@ def statistics_of(
 ) -> dict[str, Statistics]:
     """For those of `names` that hold numbers. A tied tensor is read once."""
     entries = checkpoint._index.entries
-    read = {entries[name]: name for name in names if has_numbers(entries[name])}
+    read = {entries[name]: name for name in names if _has_numbers(entries[name])}
     found = {entry: Statistics() for entry in read}
     for name, values in _parts(checkpoint, list(read.values()), progress):
         found[entries[name]].add(values)
@@ -145,12 +145,18 @@ def statistics_of(
 
 
 def count_not_finite(checkpoint: Checkpoint, progress: Progress) -> dict[str, dict[str, int]]:
-    """The counts of NaN and Inf in each tensor that has any. Packed tensors are not looked at."""
+    """The counts of NaN and Inf in each tensor that has any. The one pass checks checksums too."""
     checkpoint._require_readable(checkpoint)
-    entries = reversed(checkpoint._index.entries.items())
-    floats = {it: name for name, it in entries if has_numbers(it) and it.dtype.kind not in "biu"}
+    if checkpoint._index.check_containers is not None:
+        with checkpoint._source.distrusting_on_error():
+            checkpoint._index.check_containers()
+    first_names: dict[Entry, str] = {}
+    for name, entry in checkpoint._index.entries.items():
+        first_names.setdefault(entry, name)
     found: dict[str, dict[str, int]] = {}
-    for name, values in _parts(checkpoint, list(floats.values())[::-1], progress):
+    for name, values in _parts(checkpoint, list(first_names.values()), progress):
+        if not is_numeric(values.dtype) or values.dtype.kind in "biu":
+            continue
         with np.errstate(all="ignore"):
             if bad := values.size - int(np.count_nonzero(np.isfinite(values))):
                 counts = found.setdefault(name, {"nan": 0, "inf": 0})
