@@ -107,14 +107,14 @@ def save(
     """Writes a state, whole or not at all, with checksums.
 
     Args:
-        url: A name that ends in .safetensors, .npz or .npy is one file. Any other is a folder of
-            safetensors shards with an index. Parent folders are created.
+        url: A name that ends in .safetensors, .pt, .pth, .bin, .npz or .npy is one file. Any other
+            is a folder of safetensors shards with an index. Parent folders are created.
         state: A tree of containers, dataclasses and the like, with tensors and plain values as
             leaves. It must not change until the call returns. An open checkpoint stands for the
             state that it holds.
         metadata: Strings to store beside the tensors.
-        format: "safetensors", "safetensors-sharded", "npz", "npy" or "tensorflow", whatever the
-            name ends in.
+        format: "safetensors", "safetensors-sharded", "pytorch", "npz", "npy" or "tensorflow",
+            whatever the name ends in.
         max_shard_size: Of a folder's shards. A larger tensor gets a shard of its own.
         checksum_chunk: The bytes under each checksum, from 4KiB to 1GiB. A read fetches whole
             chunks, so small ones suit a table whose rows are looked up.

@@ -11,6 +11,7 @@ from tensorquay.tensor_io._formats.gguf import _QUANTIZED
 from tests.support.requirements import need_module
 from tests.tensor_io.formats import crafting
 from tests.tensor_io.formats.crafting import SAMPLES, written
+from tests.tensor_io.formats.values import assert_same
 
 Q8_0 = 8
 
@@ -79,6 +80,19 @@ def test_an_empty_tensor_has_its_logical_shape(tmp_path):
     need_module("gguf")
     quantized(path := tmp_path / "a.gguf", (0, 64))
     assert tq.load(path, dequantize=True)["w"].shape == (0, 64)
+
+
+def test_big_endian_blocks_are_refused(tmp_path):
+    gguf = need_module("gguf")
+    writer = gguf.GGUFWriter(path := tmp_path / "a.gguf", "test", endianess=gguf.GGUFEndian.BIG)
+    writer.add_tensor("w", np.ones((1, 34), "u1"), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert_same(tq.load(path)["w"], np.ones((1, 34), "u1"))
+    with pytest.raises(tq.UnimplementedError, match="little-endian"):
+        tq.load(path, dequantize=True)
 
 
 def test_other_packed_types_are_refused():
