@@ -191,9 +191,9 @@ def test_one_command_without_torch_makes_a_model_of_a_remote_checkpoint(torchrun
     shutil.rmtree(step)
 
     program = "import sys; sys.modules['torch'] = None; from tensorquay.cli import main; main()"
-    arguments = ["convert", s3.url, tmp_path / "model", "--subtree", "model"]
+    arguments = ["convert", s3.url, tmp_path / "model", "--subtree", "model", "--with-files"]
     subprocess.run([sys.executable, "-c", program, *arguments], check=True)
-    config.save_pretrained(tmp_path / "model")
+    assert sorted(os.listdir(tmp_path / "model"))[0] == "config.json"
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "model", local_files_only=True)
     tokens = torch.tensor([[1, 5, 36]])
     assert torch.equal(model(tokens).logits, original(tokens).logits)

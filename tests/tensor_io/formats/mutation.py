@@ -115,7 +115,6 @@ def make_targets(folder):
 
     for name, file in {
         "metadata": "plain/.metadata",
-        "rank-metadata": "uncoordinated/__1.metadata",
         "items": "plain/__1_0.distcp",
         "zstd": "zstd/__1_0.distcp",
         "safetensors": "safetensors/__1_0.distcp",

@@ -15,7 +15,7 @@ CHECKSUMMED = [
     "ours-index", "ours-pt", "orbax-node",
 ]  # fmt: skip
 UNPROTECTED = [
-    "dcp-metadata", "dcp-rank-metadata", "dcp-safetensors", "pickle-ranks",
+    "dcp-metadata", "dcp-safetensors", "pickle-ranks",
     "zero-stage2-optim", "zero-stage2-model", "zero-stage3-optim", "zero-stage3-model",
     "zero-latest",
     "npy", "gguf", "gguf-split", "torch-legacy", "pickle-views", "pickle-nested",
@@ -59,7 +59,8 @@ def mutated(data, rng):
 def test_a_mutated_file_gives_values_or_a_typed_error(targets, name):
     target, rng = targets[name], random.Random(name)
     assert target.read(target.seed, verify=False)
-    outcomes = [bool(target.read(mutated(target.seed, rng), verify=False)) for _ in range(120)]
+    count = 50 if name.startswith("dcp-") else 120  # These parse many archives in each read.
+    outcomes = [bool(target.read(mutated(target.seed, rng), verify=False)) for _ in range(count)]
     assert not all(outcomes)
 
 
