@@ -156,6 +156,8 @@ class Chosen:
 
         One that is chosen itself stands for its tensors, unless the template is an object too.
         """
+        if subtree is None and not with_tensors and type(self.tree) is Placeholder and self.entries:
+            return replace(self, tree=FlatTree())
         if subtree is not None and (like is None or isinstance(like, Mapping)):
             with suppress(NoSuchTensorError):
                 if type((part := self.under(subtree)).tree) is FlatTree:

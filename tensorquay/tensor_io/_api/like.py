@@ -24,6 +24,7 @@ from tensorquay.tensor_io._model.index import Array, Entry, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
+    Instance,
     Path,
     RankValues,
     children_of,
@@ -64,7 +65,7 @@ class Like(Matcher):
         try:
             if type(node) is PerRank:
                 return self._per_rank(node, stored, name, path)
-            if (template := open_template(node)) is not None:
+            if template := open_like_pickled(node, stored) or open_template(node):
                 if template.is_registered and not _has_tensors(node):
                     template.children = None  # Its from_state gets whatever was stored.
                 visit = self._wrapper if template.children is None else self._container
@@ -78,8 +79,6 @@ class Like(Matcher):
             return self._tensor(node, placement, unwrapped(stored), name)
         if is_stateful(node):
             self.refuse(name, f"a {type(node).__name__} is no template; pass it as into=")
-        elif (template := open_like_pickled(node, stored)) is not None:
-            return self._container(node, template, stored, name, path)
         return self._value(node, stored, name, path)
 
     def _keep(self, node: Any, name: str, problem: str | None = None) -> Make:
@@ -106,7 +105,8 @@ class Like(Matcher):
             entry, kind = self.chosen.entries[inner.name], self.options.kind_for(inner.kind)
             if placement := counter_placement(node, entry, kind):
                 self.placements.setdefault(inner.name, placement)
-        if node is None or is_scalar or isinstance(inner, RankValues) or not tensor_refs(inner):
+        takes_any = node is None or (type(stored) is Instance and stored.is_pickled)
+        if takes_any or is_scalar or isinstance(inner, RankValues) or not tensor_refs(inner):
             return self._take(stored, name, path)
         problem = f"it is a {type(node).__name__}, and the stored one has tensors"
         return self._keep(node, name, problem)

@@ -86,7 +86,7 @@ def held_part(tree: Any, format: Format, report: Callable[[Path, str], None]) ->
             if is_held(node, path):
                 return node
             return part(node.contents, path) if kind is Instance else _LEFT_OUT
-        copy = kind()
+        copy: Any = kind()
         for key, item in node.items():
             has_key, held = is_held(key, (*path, key), " as a key"), part(item, (*path, key))
             if has_key and held is not _LEFT_OUT:

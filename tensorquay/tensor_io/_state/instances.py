@@ -103,15 +103,16 @@ def _dataclass_parts(node: Any) -> Parts:
     return parts._replace(check=check, is_fixed=len(fields) == len(names))
 
 
-def object_parts(node: Any) -> Parts:
-    """For a template of any class, in place of a pickled object. Its attributes are its fields."""
-    return _instance_parts(node, dict(vars(node)), vars(node), lambda it, new: vars(it).update(new))
+def object_parts(node: Any, names: Collection[str]) -> Parts:
+    """For an object whose fields are the attributes of these names."""
+    fields = {name: value for name, value in vars(node).items() if name in names}
+    return _instance_parts(node, fields, names, lambda it, new: it.__dict__.update(new))
 
 
 def _subclass_parts(node: Any) -> Parts | None:
     """For subclasses of the standard containers."""
     if isinstance(node, standard.namespace_classes()):
-        return object_parts(node)
+        return object_parts(node, vars(node))
     if isinstance(node, UserDict | UserList):
         data = dict(node.data) if isinstance(node, UserDict) else list(node.data)
         return _instance_parts(node, data, ["data"], lambda it, new: it.__dict__.update(data=new))

@@ -1,5 +1,6 @@
 """Opens the containers and instances of a live tree, by the keys under which they are stored."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,8 @@ from tensorquay.tensor_io._state import registered
 from tensorquay.tensor_io._state.instances import as_value, object_parts, take_apart
 from tensorquay.tensor_io._state.leaves import PerRank
 from tensorquay.tensor_io._state.storing import stored_form
+
+_NO_OBJECTS = (dict, list, tuple, enum.Enum)
 
 
 class Template:
@@ -64,11 +67,18 @@ def open_template(node: Any) -> Template | None:
 
 
 def open_like_pickled(node: Any, stored: Any) -> Template | None:
-    """Only a pickle has instances of ordinary classes, so only there is one a template."""
-    if type(stored) is not Instance or not stored.is_pickled or type(stored.contents) is not dict:
+    """A pickle has all the attributes of an object of any class, and not only declared fields."""
+    if type(stored) is not Instance or not stored.is_pickled or stored.is_container:
+        return None
+    if type(stored.contents) is not dict or stored.details is not None:
         return None
     is_of_class = find_class(stored.type_name, {class_name(type(node)): True})
-    return Template(node, object_parts(node)) if is_of_class and hasattr(node, "__dict__") else None
+    if not is_of_class or not hasattr(node, "__dict__") or isinstance(node, _NO_OBJECTS):
+        return None
+    names = set(vars(node))
+    if dataclasses.is_dataclass(node):  # Its other attributes need not have been stored.
+        names &= {*stored.contents, *(field.name for field in dataclasses.fields(node))}
+    return Template(node, object_parts(node, names))
 
 
 def _is_value(node: Any) -> bool:

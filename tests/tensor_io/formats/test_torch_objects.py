@@ -31,6 +31,9 @@ class Config:
     pair: Pair = Pair(0, 0)  # noqa: RUF009
     weights: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3, "f4"))
 
+    def __post_init__(self):
+        self.twice = 2 * self.rate
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Frozen:
@@ -102,6 +105,7 @@ def test_the_fields_of_any_object_are_readable(tmp_path, protocol):
     assert tq.load(path, names="plain/depth") == {"plain/depth": 2}
     assert tq.load(path, subtree="plain").depth == 2
     assert_all_same(tq.load(path, subtree="config"), {"weights": counting(3)})
+    assert tq.load(path, like=state)["config"].rate == 0.5
     moved = tq.load(path, rename={"config": "settings"})
     assert_same(moved["settings"].weights, counting(3))
 
@@ -115,7 +119,7 @@ def test_a_template_restores_the_classes(tmp_path):
     assert (state["plain"].inner.mode, plain.inner.mode) == (Mode.SLOW, Mode.FAST)
     assert (state["frozen"], state["table"]) == (Frozen(8), {"a": 1})
     for config in (state["config"], tq.load(path, subtree="config", like=Config())):
-        assert repr(config) == repr(objects()["config"])
+        assert (repr(config), config.twice) == (repr(objects()["config"]), 1.0)
 
 
 def test_a_pickled_module_has_its_tensors_and_settings():
@@ -124,6 +128,8 @@ def test_a_pickled_module_has_its_tensors_and_settings():
     assert_same(module.fc.weight, counting(2, 3))
     like = {"fc.weight": np.zeros((2, 3), "f4"), "fc.bias": np.zeros(2, "f4")}
     assert_same(tq.load(path, like=like)["fc.weight"], counting(2, 3))
+    tq.load(path, into=like)
+    assert_same(like["fc.weight"], counting(2, 3))
 
 
 def test_torchs_values_are_made_only_for_those_who_ask_for_torch(tmp_path):

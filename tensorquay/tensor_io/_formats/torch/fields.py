@@ -12,7 +12,7 @@ from tensorquay.tensor_io._formats.torch.objects import (
     type_name_of,
 )
 from tensorquay.tensor_io._formats.torch.pickle import Call, Persistent
-from tensorquay.tensor_io._formats.torch.state import _BYTES_PER_NODE, _INVALID, StateBuilder
+from tensorquay.tensor_io._formats.torch.state import BYTES_PER_NODE, INVALID, StateBuilder
 from tensorquay.tensor_io._formats.torch.values import as_torch_value
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import CheckpointIndex, Entry
@@ -47,7 +47,7 @@ class FieldsBuilder(StateBuilder):
             self._nodes, self._node_count = self._nodes._replace(most=left // 2), 0
             try:
                 object.__setattr__(placeholder, "_stored", self._convert(node, path, depth, True))
-            except _INVALID:
+            except INVALID:
                 too_large.append(path or placeholder.type_name)
             left -= min(self._node_count, left // 2)
         return [f"the fields of {listed(too_large)} are too many to read"] if too_large else []
@@ -65,7 +65,7 @@ class FieldsBuilder(StateBuilder):
         if not is_open:
             return Placeholder(type_name_of(node), _stored=as_torch_value(node))
         TREE_DEPTH.check(depth + 2, self._location)
-        self._count(_BYTES_PER_NODE * len(node.state.pairs if type(node.state) is Call else ()))
+        self._count(BYTES_PER_NODE * len(node.state.pairs if type(node.state) is Call else ()))
         fields = standard or fields_of(node)
         contents = self._value(fields.contents, path, depth + 1, True)
         details = self._value(fields.details, path, depth + 1, False)

@@ -44,9 +44,9 @@ _MAPPINGS: dict[str, type] = {
 }
 _COLLECTIONS = {"builtins.set": set, "builtins.frozenset": frozenset, "torch.Size": tuple}
 _SCALARS = (type(None), bool, int, float)
-_BYTES_PER_NODE = 32
+BYTES_PER_NODE = 32
 _BYTES_PER_CONTAINER = 96
-_INVALID = (Error, ValueError, TypeError, OverflowError)
+INVALID = (Error, ValueError, TypeError, OverflowError)
 
 
 def _copy(array: Array, stored: memoryview, verify: bool) -> Array:
@@ -131,7 +131,7 @@ class StateBuilder:
         return notes
 
     def _count(self, nbytes: int = 0) -> None:
-        self._node_count += 1 + nbytes // _BYTES_PER_NODE
+        self._node_count += 1 + nbytes // BYTES_PER_NODE
         self._nodes.check(self._node_count, self._location)
 
     def _typed(self, error: Exception) -> Error:
@@ -146,7 +146,7 @@ class StateBuilder:
         """A value that cannot be built, such as a cycle, becomes a placeholder."""
         try:
             return self._convert(node, path, depth, in_tree)
-        except _INVALID as error:
+        except INVALID as error:
             problem = self._typed(error)
         self._count(10 * _BYTES_PER_CONTAINER)  # An error takes as long as many values.
         self._first_problem = self._first_problem or problem
@@ -174,13 +174,13 @@ class StateBuilder:
     def _plain(self, node: Any, path: str | None) -> Any:
         attributes: list[Any] = []
         node = as_components(unwrap(node, attributes, self._location))
-        self._count(len(attributes) * _BYTES_PER_NODE)
+        self._count(len(attributes) * BYTES_PER_NODE)
         self._hidden += [(state, path) for state in attributes if type(state) in (Call, tuple)]
         return node
 
     def _convert_compound(self, node: Any, path: str | None, depth: int, in_tree: bool) -> Any:
         if type(node) is not tuple:  # Tuples are small, and long lists often repeat one.
-            self._count(_BYTES_PER_CONTAINER - _BYTES_PER_NODE)
+            self._count(_BYTES_PER_CONTAINER - BYTES_PER_NODE)
         if type(node) in (list, tuple):
             TREE_DEPTH.check(depth + 1, self._location)
             convert = self._value if in_tree else self._convert
@@ -259,7 +259,7 @@ class StateBuilder:
             return None
         try:
             entry = self._tied.get(node) or self._entry(node, name)
-        except _INVALID as error:
+        except INVALID as error:
             entry = self._tied[node] = unreadable(name, self._typed(error))
         if entry is None:
             return None
@@ -325,7 +325,7 @@ class StateBuilder:
     ) -> Iterator[tuple[Any, str | None, bool]]:
         keyed: list[tuple[Any, Any]] = []
         if type(node) is Call and type(node.state) is Call:
-            self._count(len(node.state.pairs) * _BYTES_PER_NODE)
+            self._count(len(node.state.pairs) * BYTES_PER_NODE)
         members = module_members(node)
         if members is not None:
             keyed = members
@@ -335,7 +335,7 @@ class StateBuilder:
             keyed = [*node.pairs, *enumerate(node.items), *enumerate(node.args)]
             yield node.state, path, False
         separator = "." if in_module and members is not None else "/"
-        self._count(len(keyed) * _BYTES_PER_NODE)
+        self._count(len(keyed) * BYTES_PER_NODE)
         for key, value in keyed:
             if type(value) in (Call, Persistent, list, tuple):
                 child = _child(path, key, separator)

@@ -19,18 +19,18 @@ from tensorquay.tensor_io._model.dtypes import BY_NAME, DtypeTable
 from tensorquay.tensor_io._model.index import Array, Entry, Packing, Piece, Shape
 from tensorquay.tensor_io._model.limits import TREE_DEPTH, element_count
 
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
     "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
     "Bool": "bool", "ComplexDouble": "complex128", "ComplexFloat": "complex64",
     "QInt8": "int8", "QInt32": "int32", "QUInt8": "uint8", "QUInt4x2": "uint8",
     "QUInt2x4": "uint8", "Untyped": "uint8", "_Untyped": "uint8",
 }  # fmt: skip
-_FLOAT4 = "float4_e2m1fn_x2"
-_HALF_COMPLEX = ("complex32", "bcomplex32")  # Only newer releases of ml_dtypes have them.
+FLOAT4 = "float4_e2m1fn_x2"
+HALF_COMPLEX = ("complex32", "bcomplex32")  # Only newer releases of ml_dtypes have them.
 _DTYPES = DtypeTable(
-    {name: name for name in (*BY_NAME, *_HALF_COMPLEX)}
-    | dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2", _FLOAT4), "uint8")
+    {name: name for name in (*BY_NAME, *HALF_COMPLEX)}
+    | dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2", FLOAT4), "uint8")
     | {"bits16": "uint16"}
 )
 
@@ -63,7 +63,7 @@ class Reference(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return _DTYPES[_STORAGE_DTYPES[self.kind]]
+        return _DTYPES[STORAGE_DTYPES[self.kind]]
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +75,7 @@ def reference(persistent: Persistent, location: Location) -> Reference | None:
     match persistent.id:
         case ("storage", Global(name), str(key), _, int(count), *_) if count >= 0:
             kind = name.rpartition(".")[2].removesuffix("Storage")
-            if kind not in _STORAGE_DTYPES:
+            if kind not in STORAGE_DTYPES:
                 raise UnimplementedError(
                     f"{listed([name])} is not a known kind of storage: load it with torch.load",
                     url=str(location),
@@ -209,7 +209,7 @@ class Views:
             storage = replace(storage, offset=offset, nbytes=count * itemsize)
         elif found.window:
             raise corrupt(self._location, "a zip checkpoint cannot have views of storages")
-        return storage, _STORAGE_DTYPES[found.kind]
+        return storage, STORAGE_DTYPES[found.kind]
 
     def entry(self, view: View, name: str) -> Entry:
         storage, dtype, shape = view.storage, _DTYPES[view.dtype_name], view.shape
@@ -259,12 +259,12 @@ def blank_entry(name: str, dtype_name: str, shape: Shape) -> Entry | None:
 
 
 def _is_known(dtype_name: str) -> bool:
-    is_missing = dtype_name in _HALF_COMPLEX and extended_dtype(dtype_name) is None
+    is_missing = dtype_name in HALF_COMPLEX and extended_dtype(dtype_name) is None
     return not is_missing and dtype_name in _DTYPES
 
 
 def _packing(dtype_name: str, shape: Shape) -> Packing | None:
-    if dtype_name != _FLOAT4:
+    if dtype_name != FLOAT4:
         return None
     return Packing("F4", (*shape[:-1], 2 * math.prod(shape[-1:])))
 

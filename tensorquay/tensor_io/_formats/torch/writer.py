@@ -15,7 +15,7 @@ import numpy as np
 from tensorquay.tensor_io._formats import writing
 from tensorquay.tensor_io._formats.torch.pickle import OPERATIONS
 from tensorquay.tensor_io._formats.torch.reader import METADATA_MEMBER, NAMES_KEY, PICKLE_CRC_KEY
-from tensorquay.tensor_io._formats.torch.tensors import _FLOAT4, _HALF_COMPLEX, _STORAGE_DTYPES
+from tensorquay.tensor_io._formats.torch.tensors import FLOAT4, HALF_COMPLEX, STORAGE_DTYPES
 from tensorquay.tensor_io._formats.torch.values import DTYPE_NAMES
 from tensorquay.tensor_io._formats.zip_writer import writing_zip
 from tensorquay.tensor_io._model import dtypes
@@ -30,7 +30,7 @@ _FOLDER = "archive/"
 _MOST_INTEGER_BITS = 2039  # The restricted unpickler reads integers of up to 255 bytes.
 _DIRECTORY_BYTES_PER_MEMBER = 170
 # The first kind of storage for each dtype. Newer dtypes have none, and use an untyped storage.
-_STORAGE_KINDS = {dtype: kind for kind, dtype in reversed(_STORAGE_DTYPES.items())}
+_STORAGE_KINDS = {dtype: kind for kind, dtype in reversed(STORAGE_DTYPES.items())}
 _TEXTS = ("numpy.str", "torch.version")
 _CALLED_WITH_TEXT = {
     "torch.device": "torch.device",
@@ -44,9 +44,9 @@ def _dtype_name(tensor: OutgoingTensor) -> str | None:
             *tensor.shape[:-1],
             2 * tensor.shape[-1],
         )
-        return _FLOAT4 if is_paired and tensor.packing.name == "F4" else None
+        return FLOAT4 if is_paired and tensor.packing.name == "F4" else None
     name = tensor.dtype.name
-    return name if name in dtypes.BY_NAME or name in _HALF_COMPLEX else None
+    return name if name in dtypes.BY_NAME or name in HALF_COMPLEX else None
 
 
 def holds_dtype(tensor: OutgoingTensor) -> bool:
