@@ -5,6 +5,7 @@
 With --peer, it also writes more layouts, and compares our reading with theirs.
 """
 
+import asyncio
 import json
 import os
 import shutil
@@ -183,9 +184,30 @@ def check_tensorstore(root):
     assert manifest["versions"][-1]["root_height"] > 1
 
 
+def check_processes(root):
+    """Two databases, as two hosts write them, which Orbax then merges."""
+    import tensorstore as ts
+    from etils import epath
+    from orbax.checkpoint._src.serialization import ocdbt_utils, tensorstore_utils
+
+    (folder := root / "hosts").mkdir()
+    for rank in range(2):
+        store = {"driver": "ocdbt", "base": f"file://{folder}/ocdbt.process_{rank}/"}
+        spec = {"driver": "zarr", "kvstore": store, "path": "w"}
+        spec["metadata"] = {"chunks": [4, 90], "compressor": None}
+        array = ts.open(spec, create=True, dtype="float32", shape=WEIGHT.shape).result()
+        array[4 * rank : 4 * rank + 4] = WEIGHT[4 * rank : 4 * rank + 4]
+    document = json.loads((root / "orbax/run/9/default/_METADATA").read_text())
+    document["tree_metadata"] = {"w": document["tree_metadata"]["('w',)"]}
+    (folder / "_METADATA").write_text(json.dumps(document))
+    merge = ocdbt_utils.merge_ocdbt_per_process_files
+    asyncio.run(merge(epath.Path(folder), tensorstore_utils.get_ts_context(), use_zarr3=False))
+    assert_same_tree(tq.load(folder), {"w": WEIGHT})
+
+
 if __name__ == "__main__":
     os.environ |= {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
     write_samples(target := Path(sys.argv[1]).resolve())
     if "--peer" in sys.argv:
-        for check in (check_layouts, check_train_state, check_tensorstore):
+        for check in (check_layouts, check_train_state, check_tensorstore, check_processes):
             check(target)

@@ -132,9 +132,9 @@ def _require_finished(source: Source, folder: Folder, step: Any) -> None:
     if folder.has(_COMMITTED):
         return
     if step is None and parent != folder.location:
-        if (around := Folder(source, parent, may_list=False)).has(_COMMITTED):
-            return
-        step = around.json(_STEP)
+        with suppress(errors.InvalidArgumentError):  # Above a bucket or a repository is nothing.
+            around = Folder(source, parent, may_list=False)
+            step = None if around.has(_COMMITTED) else around.json(_STEP)
     is_begun = type(step) is dict and step.get("init_timestamp_nsecs")
     if is_begun and not step.get("commit_timestamp_nsecs"):
         raise folder.unfinished("it was never committed (verify=False reads it as it is)")
