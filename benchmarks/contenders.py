@@ -66,10 +66,10 @@ def _set_page_cache(url, cold=False):
                 pass
 
 
-def tensorquay_load(url, cold=False, engine=None, **cache):
+def tensorquay_load(url, cold=False, engine=None, verify=True, **cache):
     tq = _tensorquay(url, engine, **cache)
     _set_page_cache(cache.get("disk_dir", url), cold)
-    return Work(lambda: tq.load(url, verify=True))
+    return Work(lambda: tq.load(url, verify=verify))
 
 
 def tensorquay_snapshot(url, disk_dir):

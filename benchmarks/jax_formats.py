@@ -6,7 +6,8 @@ from pathlib import Path
 def _case(library, url, function):
     from benchmarks.cases import OURS, Case, Ratio, enter
 
-    entrants = {OURS: enter("tensorquay_load", url=url), library: enter(function, url=url)}
+    ours = enter("tensorquay_load", url=url, verify=None)  # Their data has no checksums.
+    entrants = {OURS: ours, library: enter(function, url=url)}
     return Case(f"Local load, {library}", entrants, [Ratio(library, 1)])
 
 
