@@ -311,3 +311,18 @@ def test_overlapping_reads_of_a_sound_partition_pass_its_check(large):
             for key in (slice(100, 400), (slice(None), slice(0, None, 2)), ...):
                 assert_same(checkpoint[name][key], array[key])
         assert len(checkpoint._source.verified_pieces) >= 2
+
+
+def test_frozen_fragments_of_different_steps_are_not_mixed(tmp_path):
+    def save(rank, step):
+        state = tq.load(file := tmp_path / f"zero_pp_rank_{rank}_{MODEL}")
+        state |= {"frozen_param_shapes": {"ice": (3,)}, "global_steps": step}
+        tq.save(file, state | {"frozen_param_fragments": {"ice": counting(2) + 2 * rank}})
+
+    craft(tmp_path, 3, 2)
+    save(0, step=1)
+    save(1, step=1)
+    assert_same(tq.load(tmp_path)["ice"], counting(3))
+    save(1, step=2)
+    with pytest.raises(tq.DataLossError, match="differ in global_steps"):
+        tq.load(tmp_path)
