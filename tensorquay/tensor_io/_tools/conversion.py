@@ -1,8 +1,9 @@
 """Streams checkpoints into one other, and says what does not carry over."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,15 @@ from tensorquay.tensor_io._model import dtypes as _dtypes
 from tensorquay.tensor_io._model.annotations import annotations_for
 from tensorquay.tensor_io._model.index import METRICS_KEY, Array, Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._model.names import is_utf8
-from tensorquay.tensor_io._model.outgoing import OutgoingTensor
+from tensorquay.tensor_io._model.outgoing import OutgoingTensor, batches
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._model.tree import MAPPINGS, Path, leaf_name, tensor_refs
 from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._state.carried import Carried, first_few
 from tensorquay.tensor_io._tools.inputs import Input
+from tensorquay.tensor_io._tools.numbered_shards import open_writer, require_vacant, write_numbered
 from tensorquay.tensor_io._tools.structure import exact_text
 from tensorquay.tensor_io._write.target import Target
-from tensorquay.tensor_io._write.writer import CheckpointWriter
 
 
 class Conversion:
@@ -79,30 +80,45 @@ class Conversion:
         sizes = [it.nbytes * to.itemsize // (it.dtype.itemsize or 1) for _, it, to in tensors]
         target.check_chunks(sizes)
         self.nbytes = sum(entry.nbytes for _, entry, _ in tensors)
-        self.written_bytes = sum(sizes)
+        self._sizes, self._shard_counts = sizes, [len(sizes)]
         self.floats = Counter[np.dtype[Any]]()
         """How many elements of each floating type the result has."""
         for _, entry, to in tensors:
             if _dtypes.is_floating(to):
                 self.floats[to] += entry.nbytes // entry.dtype.itemsize
 
+    def number_shards(self) -> None:
+        """Lets a target that is one file become numbered shards, if it is too large for one."""
+        planned = (SimpleNamespace(nbytes=size) for size in self._sizes)
+        self._shard_counts = list(map(len, batches(planned, self.target.max_shard_size)))
+
+    def check_place(self) -> None:
+        if self.target.is_folder:
+            self.target.folder_writer(has_pieces=False).check()
+        elif len(self._shard_counts) > 1:
+            require_vacant(self.target)
+        else:
+            self.target.check_place()
+
     def run(self, progress: Progress, before_commit: Callable[[], None]) -> list[str]:
-        writer = CheckpointWriter(
-            self.target.location.url,
-            metadata=self._metadata,
-            format=self.target.format,
-            max_shard_size=self.target.max_shard_size,
-            checksum_chunk=self.target.checksum_chunk,
-            storage_options=self.target.storage_options,
-        )
-        with writer:
-            for source, names in self._stored.items():
-                for tensor in source.checkpoint._outgoing(names):
-                    writer._spool_up(self._converted(source, tensor))
-                    progress.advance(source.checkpoint[tensor.name].nbytes)
+        tensors = self._tensors(progress)
+        if len(self._shard_counts) > 1:
+            write_numbered(self.target, tensors, self._shard_counts, self._metadata, before_commit)
+            return self._casts.take_losses()
+        with open_writer(self.target, self._metadata) as writer:
+            for tensor in tensors:
+                writer._spool_up(tensor)
+            if writer._folder is not None:  # Then only the index is left to fail.
+                writer._write_shard(writer._folder)
             before_commit()
             writer._publish(self._annotations)
         return self._casts.take_losses()
+
+    def _tensors(self, progress: Progress) -> Iterator[OutgoingTensor]:
+        for source, names in self._stored.items():
+            for tensor in source.checkpoint._outgoing(names):
+                yield self._converted(source, tensor)
+                progress.advance(source.checkpoint[tensor.name].nbytes)
 
     def _dtype_for(self, source: Input, name: str) -> np.dtype[Any]:
         stored = source.checkpoint._index.entries[name].dtype

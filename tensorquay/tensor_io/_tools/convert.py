@@ -149,6 +149,7 @@ def convert(
                 cast,
                 # The modules of sentence-transformers read no index.
                 is_one_file=str(format).lower() == SAFETENSORS or bool(name and not pipeline),
+                is_component=bool(name),
             )
         plain = None if layouts else Conversion(inputs, destination, cast, new_name)
         return _run(destination, plain, layouts, progress)
@@ -206,7 +207,8 @@ def _run(
     conversions = [plain] if plain else [it.conversion for it in layouts.values() if it.conversion]
     report(plain.losses if plain else ())
     for name, layout in layouts.items():
-        layout.check_place()
+        if layout.conversion is not None:  # Check every folder before writing to the first.
+            layout.conversion.check_place()
         report(layout.losses, name)
     with reporting(progress, "convert") as meter:
         meter.expect(nbytes := sum(conversion.nbytes for conversion in conversions))

@@ -32,7 +32,11 @@ _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.default(?=\.|\Z)")
 
 
 class LibraryLayout:
-    """One folder of the result: the files of `folder`, and the weights of `inputs` if any."""
+    """One folder of the result: the files of `folder`, and the weights of `inputs` if any.
+
+    Only transformers by itself gets our own shards. diffusers looks for another index, and fetches
+    a component's shards from the Hub by the usual names.
+    """
 
     def __init__(
         self,
@@ -42,8 +46,9 @@ class LibraryLayout:
         dtype: np.dtype[Any] | None,
         *,
         is_one_file: bool,
+        is_component: bool,
     ) -> None:
-        self._folder, self._target = folder, target
+        self._folder, self._target, self._is_component = folder, target, is_component
         self._config: dict[str, Any] | None = None
         """The new config.json, if it differs from the source's."""
         self.files, unknown = folder.side_files()
@@ -65,7 +70,7 @@ class LibraryLayout:
             self.files.remove(names.ADAPTER_CONFIG)  # transformers would look for its weights.
         for source in inputs:
             self._use_library_names(source, is_adapter=weights == names.PEFT_WEIGHTS)
-        if is_one_file or weights != names.TRANSFORMERS_WEIGHTS:
+        if is_one_file or self._is_component or weights != names.TRANSFORMERS_WEIGHTS:
             target = replace(target, location=target.location.child(weights), format=SAFETENSORS)
 
         def is_tied(name: str) -> bool:
@@ -76,8 +81,8 @@ class LibraryLayout:
             problem = "none of its tensors is chosen, so the result would not load"
             raise InvalidArgumentError(problem, url=str(inputs[0].checkpoint._location))
         self.losses += conversion.losses
-        if not target.is_folder and conversion.written_bytes > target.max_shard_size:
-            self.losses.append(f"{weights} is one file, whatever the largest size of a shard")
+        if not (target.is_folder or is_one_file or weights == names.PEFT_WEIGHTS):
+            conversion.number_shards()
 
         new = {key: value for key, value in config.items() if key != "transformers_weights"}
         # The config already suits the weights that its library loads from this folder.
@@ -121,13 +126,6 @@ class LibraryLayout:
         if config:
             self.losses.append(f"no model is built in {dtype}, so {names.CONFIG} keeps its dtype")
         return config
-
-    def check_place(self) -> None:
-        """A pipeline checks every folder before it writes to the first."""
-        if self.conversion is not None and (target := self.conversion.target).is_folder:
-            target.folder_writer(has_pieces=False).check()
-        elif self.conversion is not None:
-            self.conversion.target.check_place()
 
     def copy_files(self) -> None:
         options = self._target.storage_options

@@ -99,8 +99,10 @@ def test_diffusers_loads_a_pipeline_and_one_of_its_components(tmp_path):
         requires_safety_checker=False,
     )
     pipeline.save_pretrained(tmp_path / "a", max_shard_size="8kB")
-    flags = "--with-files", "--dtype", "float16", "--keep-dtype", "vae/*"
+    flags = "--with-files", "--dtype", "float16", "--keep-dtype", "vae/*", "--max-shard-size", "2kB"
     assert run("convert", tmp_path / "a", tmp_path / "b", *flags).exit_code == 0
+    for index in ("unet/diffusion_pytorch_model", "text_encoder/model"):
+        assert (tmp_path / f"b/{index}.safetensors.index.json").exists()
     copy = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "b", dtype=torch.float32)
     assert_same_weights(copy.vae, pipeline.vae)
     assert_same_weights(copy.unet, pipeline.unet.half().float())

@@ -146,3 +146,19 @@ def test_a_component_must_be_a_folder_of_the_pipeline(tmp_path, pipeline, name):
     make(pipeline, None, model_index={name: ["d", "C"]})
     with pytest.raises(tq.DataLossError, match="component"):
         tq.convert(pipeline, tmp_path / "out", with_files=True)
+
+
+def test_numbered_shards_are_whole_or_absent_and_never_replace_others(tmp_path):
+    source = make(tmp_path / "a", None, config={"_class_name": "U"})
+    tq.save(file := source / "w.safetensors", {name: np.ones(4) for name in "abc"})
+    options = {"with_files": True, "max_shard_size": 64}
+    tq.convert(file, tmp_path / "b", **options)
+    assert len(list((tmp_path / "b").glob("diffusion_pytorch_model-0000?-of-00002.*"))) == 2
+    assert (tq.diff(file, tmp_path / "b"), run("verify", tmp_path / "b").exit_code) == ([], 0)
+    for size in (64, "1GB"):
+        with pytest.raises(tq.FailedPreconditionError, match="in the way"):
+            tq.convert(file, tmp_path / "b", with_files=True, max_shard_size=size)
+    (make(tmp_path / "c", None) / "config.json").mkdir()
+    with pytest.raises(tq.Error):
+        tq.convert(file, tmp_path / "c", **options)
+    assert tq.fs.listdir(tmp_path / "c") == ["config.json"]
