@@ -142,6 +142,7 @@ def load(
                 # Bypass the block cache for boxes: its blocks would hold other ranks' rows too.
                 bulk=into is not None and bool(targets.divided),
             )
+            checkpoint._check_partitions()
             operation.barrier()
         tensors.update(given)
         classes = into if like is None else like

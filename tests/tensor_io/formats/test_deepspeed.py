@@ -254,8 +254,8 @@ def test_a_parameter_without_values_is_reported(tmp_path):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def large(request, tmp_path_factory):
-    """48 tensors of about 1 MiB."""
-    whole = np.random.default_rng(0).random((48, 511, 513), "float32")
+    """32 tensors of about 1 MiB."""
+    whole = np.random.default_rng(0).random((32, 511, 513), "float32")
     weights = {f"w{n}": array for n, array in enumerate(whole)}
     return craft(tmp_path_factory.mktemp("large"), request.param, 2, weights), weights
 
@@ -264,7 +264,7 @@ def test_reads_cost_their_own_bytes_and_bounded_memory(large, s3_relay, tmp_path
     folder, weights = large
     for file in folder.iterdir():
         s3_relay.put(f"zero/{file.name}", file.read_bytes())
-    url, total = f"{s3_relay.url}/zero", 48 * MIB
+    url, total = f"{s3_relay.url}/zero", 32 * MIB
     tq.configure(cache={"block_size": 1 << 16}, io={"max_buffer_bytes": 8 * MIB})
     assert_all_same(tq.load(url, names=["w7"]), {"w7": weights["w7"]})
     assert (before := s3_relay.body_bytes) < 2 * MIB
@@ -302,6 +302,15 @@ def test_a_damaged_partition_fails_once_half_of_it_is_read_or_on_request(large, 
     assert "checksum" in run("convert", folder, tmp_path / "out", "--exclude", "w1?").stderr
     with pytest.raises(tq.NotFoundError):
         tq.load(tmp_path / "out")
+
+
+def test_a_load_in_batches_checks_what_it_has_mostly_read(large, tmp_path):
+    need_module("jax")
+    folder, weights = shutil.copytree(large[0], tmp_path / "zero"), large[1]
+    flip(folder / OPTIMIZER.format(0), weights["w0"][3].tobytes())
+    tq.configure(io={"max_buffer_bytes": 4 * MIB})
+    with pytest.raises(tq.DataLossError, match="checksum"):
+        tq.load(folder, names=weights.keys() - {"w5", "w6", "w7"}, framework="jax")
 
 
 def test_overlapping_reads_of_a_sound_partition_pass_its_check(large):
