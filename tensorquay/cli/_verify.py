@@ -16,6 +16,7 @@ from tensorquay.tensor_io._model.progress import reporting
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._run.steps import Run
 from tensorquay.tensor_io._state.carried import first_few
+from tensorquay.tensor_io._tools.model_folder import pipeline_at
 from tensorquay.tensor_io._tools.statistics import count_not_finite
 
 _WORDS = {
@@ -35,8 +36,8 @@ _FAILURES = {"damaged", "not_finite"}
 def verify(urls: tuple[str, ...], finite: bool, as_json: bool) -> None:
     """Read checkpoints whole, and compare them with their checksums.
 
-    The URL of a training run stands for all of its steps. In a folder with a manifest, as `sync`
-    writes, every file is checked.
+    The URL of a training run stands for all of its steps, and that of a diffusers pipeline for its
+    components. In a folder with a manifest, as `sync` writes, every file is checked.
     The exit status is 1 if one is damaged or not finite, else 2 if one cannot be read, or has no
     checksums and --finite is not given.
     """
@@ -71,11 +72,12 @@ def _verify(url: str, finite: bool) -> Iterator[dict[str, Any]]:
     if not problems and (finite or not findings.is_step):
         wanted = _FAILURES | ({"error", "unverified"} if finite else set())
         problems = [it for it in _results(url, finite, in_mirror=True) if it["status"] in wanted]
-    yield from problems or [{"url": redact_url(url), **_summary(findings)}]
+    yield from problems or [{"url": redact_url(url), **_summary(findings, finite)}]
 
 
-def _summary(findings: Findings) -> dict[str, Any]:
+def _summary(findings: Findings, finite: bool) -> dict[str, Any]:
     message = f"{findings.files} file(s), {format_size(findings.nbytes)}, as its manifest says"
+    message += "; all values are finite" if finite else ""
     if findings.unlisted:
         message += f"; it does not list {listed(findings.unlisted)}"
     is_open = not findings.is_step and any(
@@ -85,9 +87,14 @@ def _summary(findings: Findings) -> dict[str, Any]:
 
 
 def _results(url: str, finite: bool, *, in_mirror: bool = False) -> Iterator[dict[str, Any]]:
-    """Yields the result for a checkpoint, or else one for each step of a run."""
+    """Yields the result for a checkpoint, or else one for each component or step in it."""
     try:
-        yield {"url": redact_url(url), **_check(url, finite)}
+        pipeline = pipeline_at(runtime.locate(url), None)
+        if pipeline is not None and (components := pipeline.component_weights()):
+            for weights in components.values():
+                yield from _results(weights.url, finite)
+        else:
+            yield {"url": redact_url(url), **_check(url, finite)}
     except errors.Error as error:
         steps, problem = [], error
         if isinstance(error, errors.NotFoundError):

@@ -26,7 +26,9 @@ from tensorquay.tensor_io._write.target import Target
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
-_TRAINING_STATE = re.compile(r"(model|module|state_dict|optim\w*|opt_state|app|state)/")
+_TRAINING_STATE = re.compile(
+    r"(?:model|app|state)/|(?:module|_orig_mod|state_dict|optim|optimizer|opt_state)[./]"
+)
 # A live peft model has the adapter's name in its keys, and peft's files do not.
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.default(?=\.|\Z)")
 
@@ -111,10 +113,10 @@ class LibraryLayout:
 
     def _use_library_names(self, source: Input, *, is_adapter: bool) -> None:
         tops = (_TRAINING_STATE.match(name) for name in source.names.values())
-        if not source.prefix and (found := list(dict.fromkeys(top[1] for top in tops if top))):
+        if not source.prefix and (found := list(dict.fromkeys(top[0] for top in tops if top))):
             self.losses.append(
                 f"the names start with {first_few(found)}, as those of a training state do; "
-                "if the model's own names do not, choose its weights with --subtree"
+                "if the model's own names do not, use --subtree or --rename"
             )
         for old, new in source.names.items():
             dotted = new.replace("/", ".")

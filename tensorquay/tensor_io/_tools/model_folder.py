@@ -37,7 +37,7 @@ _SIDE_FILE = re.compile(
     re.IGNORECASE,
 )
 _TRAINING_FILE = re.compile(
-    r"[._].*|trainer_state\.json|zero_to_\w+\.py|events\.out\..*|.*\.(pkl|log|onnx|onnx_data|ot)"
+    r"[._].*|trainer_state\.json|zero_to_\w+\.py|events\.out\..*|.*\.(pkl|log|ot)"
 )
 _USUAL_FILES = (
     *_CONFIGS,

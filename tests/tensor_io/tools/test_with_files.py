@@ -132,13 +132,15 @@ def test_a_pipeline_converts_without_a_framework(tmp_path, pipeline):
     assert "--with-files" in run("convert", out, tmp_path / "plain").stderr
 
 
-def test_inspect_lists_the_components_of_a_pipeline(pipeline):
+def test_inspect_and_verify_go_through_the_components_of_a_pipeline(pipeline):
     assert run("inspect", pipeline).stdout.splitlines()[:3] == [
         "COMPONENT  CLASS  TENSORS  ELEMENTS  SIZE  DTYPES",
         "unet       UNet         1         4  16 B  float32",
         "scheduler  S            0         0   0 B",
     ]
     assert "unet/w" in run("inspect", pipeline / "model_index.json", "-n", "unet/*").stdout
+    (result,) = json.loads(run("verify", pipeline, "--finite", "--json").stdout)
+    assert (result["status"], "unet" in result["url"]) == ("ok", True)
 
 
 @pytest.mark.parametrize("name", ["..", "../a", "/etc", "absent"])
