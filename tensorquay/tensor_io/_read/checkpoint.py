@@ -148,11 +148,12 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
                 tensor.source = arrays.pop(handle.name, tensor.source)
                 tensor.staging_bytes = max(tensor.staging_bytes, most_bytes)
                 yield tensor
-        self._check_partitions()
+        # A copy gets checksums of its own, which would vouch for unchecked bytes.
+        self._check_partitions(share=0)
 
-    def _check_partitions(self) -> None:
+    def _check_partitions(self, share: float = 0.5) -> None:
         if self._source.partitions:
-            (plan := ReadPlan(self._source)).add_half_read_partitions()
+            (plan := ReadPlan(self._source)).add_partition_checks(share)
             plan.run(bulk=True)
 
     def _require_checksums(self) -> None:

@@ -45,10 +45,11 @@ class PartitionChecks:
                 span.check = crcs if span.nbytes >= _SMALLEST_KEPT else None
         return rest
 
-    def half_read(self) -> Iterator[Span]:
-        """The spans that complete the check of each partition of which half has been taken."""
+    def remaining(self, share: float) -> Iterator[Span]:
+        """The spans that complete the check of each partition of which `share` has been taken."""
         for key, taken in list(self._source.partitions.items()):
-            if 2 * taken.nbytes >= taken.piece.nbytes and key not in self._source.verified_pieces:
+            is_due = taken.nbytes >= share * taken.piece.nbytes
+            if is_due and key not in self._source.verified_pieces:
                 yield from self._complete(taken, SpanCrcs(taken.entry, taken.piece), [])
 
     def finish(self) -> None:
@@ -62,7 +63,8 @@ class PartitionChecks:
     def _complete(self, taken: Taken, crcs: SpanCrcs, reads: list[Span]) -> Iterator[Span]:
         """Covers the partition once: by earlier reads, by these, and by new spans in the gaps."""
         self._completed.append(crcs)
-        earlier, taken.crcs = taken.crcs, []  # If the check fails, the next one starts afresh.
+        # If the check fails, every later read repeats it from the start, however small it is.
+        earlier, taken.crcs, taken.nbytes = taken.crcs, [], taken.piece.nbytes
         parts: list[tuple[int, int, Span | int]] = [(it.offset, it.nbytes, it) for it in reads]
         parts += [(offset, nbytes, crc) for offset, crc, nbytes in earlier]
         position = crcs.piece.offset

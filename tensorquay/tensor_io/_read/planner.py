@@ -144,9 +144,9 @@ class ReadPlan:
             elif piece.checksum is not None and piece.key not in self._crc_pieces:
                 self._add_plain(entry, piece, 0, piece.nbytes, None, may_overlap=True)
 
-    def add_half_read_partitions(self) -> None:
-        """Reads the rest of the partitions that were mostly read, to verify them."""
-        for span in self._partitions.half_read():
+    def add_partition_checks(self, share: float) -> None:
+        """Reads the rest of each partition of which `share` or more was read, to verify it."""
+        for span in self._partitions.remaining(share):
             self._spans[span.piece.file].append(span)
 
     def skip_other_ranks_rows(self, box_sizes: Sequence[int]) -> None:

@@ -201,6 +201,13 @@ def _distrust(source: Source, piece: Piece) -> None:
 
 def _mismatch(source: Source, entry: Entry, piece: Piece) -> DataLossError:
     _distrust(source, piece)
+    if piece.is_partition:
+        return DataLossError(
+            f"the partition that holds {entry.name!r} does not match its checksum, "
+            "so any tensor in it may be damaged",
+            url=str(piece.file),
+            payload={"tensor": entry.name},
+        )
     return DataLossError(
         f"tensor {entry.name!r} does not match its checksum. {REWRITE_HINT}",
         url=str(piece.file),

@@ -156,6 +156,17 @@ def test_each_missing_file_is_named(tmp_path, case):
         (tmp_path / "aside").rename(file)
 
 
+@pytest.mark.parametrize(
+    ("case", "kind"), [("stage1", "optim"), ("stage3-bf16", "optim"), ("stage3-bf16", "model")]
+)
+def test_a_file_under_the_name_of_another_rank_is_refused(tmp_path, case, kind):
+    folder = shutil.copytree(ZERO / case, tmp_path / "run")
+    first, second = sorted(folder.glob(f"*/*_{kind}_states.pt"))
+    shutil.copy(first, second)
+    with pytest.raises(tq.DataLossError, match="saved by rank 0, yet has the name of rank 1"):
+        tq.load(folder)
+
+
 @pytest.mark.parametrize("tag", ["global_step2", "../run/global_step1", "/", "", "a\0b"])
 def test_latest_must_name_a_folder_beside_it(tmp_path, tag):
     (shutil.copytree(ZERO / "stage1", tmp_path / "run") / "latest").write_text(tag)
@@ -282,9 +293,15 @@ def test_reads_cost_their_own_bytes_and_bounded_memory(large, s3_relay, tmp_path
         tracemalloc.stop()
 
 
-def test_a_damaged_partition_fails_once_half_of_it_is_read_or_on_request(large, tmp_path):
-    folder, weights = shutil.copytree(large[0], tmp_path / "zero"), large[1]
-    flip(folder / OPTIMIZER.format(0), weights["w0"][3].tobytes())
+@pytest.fixture(scope="module")
+def damaged(large, tmp_path_factory):
+    folder = shutil.copytree(large[0], tmp_path_factory.mktemp("damaged") / "zero")
+    flip(folder / OPTIMIZER.format(0), large[1]["w0"][3].tobytes())
+    return folder
+
+
+def test_a_damaged_partition_fails_once_half_of_it_is_read_or_on_request(large, damaged):
+    folder, weights = damaged, large[1]
     most = [name for name in weights if name not in ("w5", "w6", "w7")]
     tq.configure(io={"max_buffer_bytes": 8 * MIB})
     for options in ({}, {"names": most}, {"names": ["w0"], "verify": True}, {"dtype": "float16"}):
@@ -299,15 +316,45 @@ def test_a_damaged_partition_fails_once_half_of_it_is_read_or_on_request(large, 
             for _ in range(2):
                 with pytest.raises(tq.DataLossError, match="checksum"):
                     read(checkpoint)
-    assert "checksum" in run("convert", folder, tmp_path / "out", "--exclude", "w1?").stderr
-    with pytest.raises(tq.NotFoundError):
-        tq.load(tmp_path / "out")
+    with pytest.raises(tq.DataLossError, match="any tensor in it"):
+        tq.load(folder, into={name: np.empty_like(array) for name, array in weights.items()})
 
 
-def test_a_load_in_batches_checks_what_it_has_mostly_read(large, tmp_path):
+def test_a_partition_that_failed_its_check_gives_no_more_values(large, damaged):
+    with tq.open_checkpoint(damaged) as checkpoint:
+        for names in (large[1].keys() - {"w5", "w6", "w7"}, ["w0"]):
+            with pytest.raises(tq.DataLossError, match="checksum"):
+                list(checkpoint.iter_tensors(names))
+
+
+@pytest.mark.parametrize("target", ["out", "out.safetensors", "out.pt"])
+def test_a_copy_of_a_few_tensors_is_checked(damaged, tmp_path, target):
+    size = "5GB" if target == "out.pt" else MIB
+    with pytest.raises(tq.DataLossError, match="checksum"):
+        tq.convert(damaged, tmp_path / target, names=["w0", "w1"], max_shard_size=size)
+    assert not [it for it in tmp_path.rglob("*") if it.is_file()]
+
+
+def test_a_comparison_of_one_tensor_is_checked(large, damaged):
+    for sides in ((large[0], damaged), (damaged, large[0])):
+        with pytest.raises(tq.DataLossError, match="checksum"):
+            tq.diff(*sides, names=["w1"])
+
+
+def test_a_partition_that_is_a_small_view_is_checked(tmp_path):
+    torch, storage = need_module("torch"), counting(MIB)
+    craft(tmp_path, 2, 1, {"w": storage[:64]})
+    zero = {"partition_count": 1, "single_partition_of_fp32_groups": [torch.tensor(storage)[:64]]}
+    torch.save({"optimizer_state_dict": zero}, file := tmp_path / OPTIMIZER.format(0))
+    assert_same(tq.load(tmp_path)["w"], storage[:64])
+    flip(file, storage[8:16].tobytes())
+    with pytest.raises(tq.DataLossError, match="checksum"):
+        tq.load(tmp_path)
+
+
+def test_a_load_in_batches_checks_what_it_has_mostly_read(large, damaged):
     need_module("jax")
-    folder, weights = shutil.copytree(large[0], tmp_path / "zero"), large[1]
-    flip(folder / OPTIMIZER.format(0), weights["w0"][3].tobytes())
+    folder, weights = damaged, large[1]
     tq.configure(io={"max_buffer_bytes": 4 * MIB})
     with pytest.raises(tq.DataLossError, match="checksum"):
         tq.load(folder, names=weights.keys() - {"w5", "w6", "w7"}, framework="jax")

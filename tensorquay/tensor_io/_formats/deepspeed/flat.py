@@ -54,7 +54,8 @@ def gathered(name: str, like: Entry, shape: Shape, runs: Iterable[Run]) -> Entry
                 piece = replace(whole, offset=whole.offset + at, first=0)
                 piece.nbytes = math.prod(sizes) * itemsize
             else:
-                piece = replace(whole, first=at, is_partition=True)
+                # A small view of a storage is checked at once: no load would reach half of that.
+                piece = replace(whole, first=at, is_partition=2 * partition.nbytes >= whole.nbytes)
             if sizes != shape:
                 piece.start, piece.shape = start, sizes
             pieces.append(piece)

@@ -22,6 +22,7 @@ from tensorquay.tensor_io._model.limits import element_count
 
 T = TypeVar("T")
 FLOAT32 = np.dtype(np.float32)
+_RANK = re.compile(r"zero_pp_rank_(\d+)_mp_rank_00_(?:model|optim)_states(?:/|\.pt\Z)")
 
 
 def missing(location: Location) -> DataLossError:
@@ -47,9 +48,22 @@ def _parse(source: Source, location: Location) -> CheckpointIndex:
     if head.startswith(b"version https://git-lfs"):
         problem = "this is a Git LFS pointer, not the weights; run `git lfs pull` to fetch them"
         raise DataLossError(problem, url=str(location))
-    if index := reader.probe_archive(Archive(source, location)):
+    _require_own_rank(archive := Archive(source, location))
+    if index := reader.probe_archive(archive):
         return index
     raise corrupt(location, "torch.save did not write this archive")
+
+
+def _require_own_rank(archive: Archive) -> None:
+    """The state has no rank in it, but torch.save names the archive's folder after the file."""
+    named = _RANK.search(archive.location.name)
+    saved = _RANK.search(next(iter(archive.members), ""))
+    if named and saved and named[1] != saved[1]:
+        raise DataLossError(
+            f"this file was saved by rank {saved[1]:.20}, yet has the name of rank {named[1]}; "
+            "give each rank's file the name that it was saved under",
+            url=str(archive.location),
+        )
 
 
 class StatesFile:
