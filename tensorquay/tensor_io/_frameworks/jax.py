@@ -124,7 +124,9 @@ def resolve_device(device: Any) -> Any:
 
 
 def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
-    if dtype.name not in dtypes.BY_NAME or not hasattr(jax.numpy, dtype.name):
+    # JAX names the 6-bit floats, but cannot make arrays of them.
+    is_narrow = dtype.name in dtypes.NARROW and not dtype.name.startswith("float6")
+    if not (dtype.name in dtypes.BY_NAME or is_narrow) or not hasattr(jax.numpy, dtype.name):
         raise UnimplementedError(
             f"JAX {jax.__version__} has no dtype for tensor {entry.name!r} ({dtype}); "
             "use framework='numpy'"

@@ -78,7 +78,7 @@ _NARROW = (
     *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
 )
 NARROW = DtypeTable({name: name for name in _NARROW})
-"""No stored tensor has one of these, but a configuration may name it."""
+"""Our writers store no tensor of these, but Orbax may, and a configuration may name one."""
 BYTE = np.dtype(np.uint8)
 
 

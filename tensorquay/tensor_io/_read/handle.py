@@ -8,7 +8,7 @@ import numpy as np
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
-from tensorquay.tensor_io._model.layout import Window, c_strides, overlap
+from tensorquay.tensor_io._model.layout import c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._read.lookup import index_items, is_array, look_up
@@ -122,11 +122,11 @@ class TensorHandle:
         (entry := self._entry).require_readable()
         source = partial(self._read_slice, bulk=True)
         tensor = OutgoingTensor(name, entry.dtype, entry.shape, source, entry.packing)
-        # A box spans as much as a compressed piece does, or each would decode all of that again.
+        # A box has as many whole rows as a compressed piece, or the next would decode that again.
         if entry.is_decoded_whole:
-            steps = c_strides(entry.shape, itemsize := entry.dtype.itemsize)
+            steps = c_strides(entry.shape, entry.dtype.itemsize)
             shapes = {piece.shape or entry.shape for piece in entry.pieces}
-            spans = [Window(0, shape, steps, itemsize, ()).extent for shape in shapes]
+            spans = [n * step for it in shapes for n, step in zip(it, steps, strict=True) if n > 1]
             tensor.staging_bytes = max([tensor.staging_bytes, *spans])
         elif len(entry.pieces) == 1 and (strides := entry.pieces[0].strides):
             tensor.source = Reordering(entry, strides, source)

@@ -92,6 +92,7 @@ def check_layouts(root):
         "dtypes": {name: jax.numpy.arange(-2, 3).astype(name) for name in names},
         "a.b/c": (np.arange(3.0), jax.numpy.ones(()), 2.5, True, (), []),
         "key": jax.random.key(1, impl="rbg"),
+        "scope/": np.arange(2),
     }
     for number in range(8):
         options = {"ocdbt": number & 1 > 0, "zarr3": number & 2 > 0, "compressed": number & 4 > 0}
@@ -100,6 +101,9 @@ def check_layouts(root):
         assert_same_tree(tq.load(folder), checkpointer.restore(folder))
         with tq.open_checkpoint(folder) as checkpoint:
             assert_same_tree(checkpoint["both"][1::3, 40:50], WEIGHT[1::3, 40:50])
+    narrow = tq.load(folder, subtree="dtypes", framework="jax")
+    assert isinstance(narrow["int4"], jax.Array)
+    assert_same_tree(narrow, tree["dtypes"])
 
 
 def check_train_state(root):
@@ -168,6 +172,8 @@ def check_tensorstore(root):
         expected, tree = {}, {}
         for number, metadata in enumerate(metadatas):
             name = f"array{number}"
+            if driver == "zarr":
+                metadata = {"dtype": "<f4", "fill_value": 0} | metadata
             spec = {"driver": driver, "kvstore": store, "path": name, "metadata": metadata}
             array = ts.open(spec, create=True, dtype="float32", shape=WEIGHT.shape).result()
             array[:, 55:] = WEIGHT[:, 55:]  # The chunks before these are never written.

@@ -75,6 +75,16 @@ def test_listing_is_cheap_and_a_tensor_costs_its_own_bytes(http_server):
         assert http_server.body_bytes <= 3 * MIB
 
 
+def test_small_arrays_after_a_large_one_cost_no_requests_of_their_own(http_server):
+    need_module("aiohttp")
+    sizes = [2 * MIB, 4096, 4096, 4096] * 8
+    tree = {str(number): np.zeros(nbytes, "uint8") for number, nbytes in enumerate(sizes)}
+    written(http_server.root / "x.msgpack", packed(tree))
+    with tq.open_checkpoint(f"{http_server.url}/x.msgpack") as checkpoint:
+        assert len(checkpoint) == len(sizes)
+        assert len(http_server.requests) < len(sizes) // 2
+
+
 @pytest.mark.parametrize(
     ("data", "error", "message"),
     [

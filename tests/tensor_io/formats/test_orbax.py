@@ -133,11 +133,39 @@ def test_a_missing_file_is_named(root, layout, lost, message):
 
 
 def test_a_missing_chunk_is_the_fill_value_where_the_writer_leaves_those_out(root):
-    (root / "plain2/w/1.0").unlink()
-    edit(root / "plain2/_METADATA", store_array_data_equal_to_fill_value=False)
     expected = WEIGHT.copy()
     expected[2:4] = 0
-    assert_same_tree(tq.load(root / "plain2")["w"], expected)
+    for layout, lost in (("plain3", "w/c/1/0"), ("plain2", "w/1.0")):
+        (root / layout / lost).unlink()
+        edit(root / layout / "_METADATA", store_array_data_equal_to_fill_value=False)
+    with pytest.warns(UserWarning, match="read as the fill value.*w/c/1/0"):
+        assert_same_tree(tq.load(root / "plain3")["w"], expected)
+    with pytest.raises(tq.DataLossError, match=r"'w/1\.0' is missing"):
+        tq.load(root / "plain2")  # Its arrays have no fill value, so every chunk was written.
+
+
+@pytest.mark.parametrize("value_type", ["string", "np.ndarray"])
+def test_leaves_that_orbax_stored_under_one_name_are_refused(root, value_type):
+    def leaf(*keys):
+        path = [{"key": key, "key_type": 2} for key in keys]
+        return {"key_metadata": path, "value_metadata": {"value_type": value_type}}
+
+    edit(root / "plain2/_METADATA", tree_metadata={"a": leaf("more.2"), "b": leaf("more", "2")})
+    with pytest.raises(tq.DataLossError, match="one over the other"):
+        tq.load(root / "plain2")
+
+
+def test_converting_fetches_each_chunk_of_columns_once(http_server, tmp_path):
+    need_module("aiohttp")
+    folder = shutil.copytree(SAMPLES / "orbax/plain2", http_server.root / "x")
+    values = np.random.default_rng(0).random((12, MIB // 4), "float32")
+    edit(folder / "w/.zarray", shape=values.shape, chunks=[12, MIB // 32])
+    for number, part in enumerate(np.hsplit(values, 8)):
+        (folder / f"w/0.{number}").write_bytes(bytes(cramjam.zstd.compress(part.tobytes(), 1)))
+    tq.configure(cache={"max_bytes": 0}, io={"max_buffer_bytes": 16 * MIB})
+    tq.convert(f"{http_server.url}/x", tmp_path / "out")
+    assert http_server.body_bytes < values.nbytes
+    assert_same_tree(tq.load(tmp_path / "out")["w"], values)
 
 
 def test_a_checkpoint_that_is_replaced_while_open_is_not_mixed(root):

@@ -19,6 +19,7 @@ _STRINGS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _LISTS = {0xDC: 2, 0xDD: 4}
 _MAPS = {0xDE: 2, 0xDF: 4}
 _SMALLEST_READ, _LARGEST_READ, _WIDEST_GAP = 1 << 10, 1 << 20, 1 << 15
+_GAP_PER_BYTE_AHEAD, _MOST_AHEAD_OF_GAP = 64, 1 << 17
 
 
 class StoredArray(NamedTuple):
@@ -128,7 +129,10 @@ class Parser:
         """Reads little after a large array, and more and more while the values are small."""
         self._require(nbytes)
         INDEX_BYTES.check(self._at + nbytes - self._skipped, self._location)
-        ahead = _SMALLEST_READ if gap > _WIDEST_GAP else min(2 * len(self._window), _LARGEST_READ)
+        if gap > _WIDEST_GAP:  # Biases and norms follow a matrix, and a request would cost more.
+            ahead = max(_SMALLEST_READ, min(gap // _GAP_PER_BYTE_AHEAD, _MOST_AHEAD_OF_GAP))
+        else:
+            ahead = min(2 * max(len(self._window), gap), _LARGEST_READ)
         wanted = self._at, min(max(nbytes, ahead), self._size - self._at)
         if self._size <= _LARGEST_READ:
             self._window = self._source.read(self._location, *wanted)

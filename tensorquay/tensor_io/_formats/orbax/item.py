@@ -14,7 +14,7 @@ from tensorquay.tensor_io._formats.orbax import ocdbt
 from tensorquay.tensor_io._formats.orbax.folder import Folder
 from tensorquay.tensor_io._formats.orbax.stores import Files, Store, Stored
 from tensorquay.tensor_io._formats.orbax.zarr import MALFORMED, Arrays
-from tensorquay.tensor_io._formats.parsing import REFUSALS, corrupt, unreadable
+from tensorquay.tensor_io._formats.parsing import REFUSALS, corrupt, listed, unreadable, warn
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.index import Entry, TensorRef
 from tensorquay.tensor_io._model.limits import TENSOR_COUNT, TREE_DEPTH
@@ -57,13 +57,23 @@ class Item:
         leaves: dict[Path, _Leaf] = {}
         map_tree(outline, leaves.__setitem__, path)
         stored = [leaf for leaf in leaves.values() if leaf.value_type in _ARRAYS]
-        if len({leaf.key for leaf in stored}) < len(stored):
+        strings = [leaf.key for leaf in leaves.values() if leaf.value_type == "string"]
+        folders = [leaf.key.removesuffix("/") for leaf in stored]
+        if any(len(set(keys)) < len(keys) for keys in (folders, strings)):
             problem = "two leaves have one name when their keys are joined with dots, so Orbax "
             raise DataLossError(f"{problem}wrote one over the other", url=str(self._index))
         arrays = self._arrays() if stored else None
         tasks = [partial(self._value, arrays, leaf_name(at), leaf) for at, leaf in leaves.items()]
-        most = 1 if self._folder.has(ocdbt.MANIFEST) else None  # Its tree is in memory by now.
+        is_database = self._folder.has(ocdbt.MANIFEST)
+        most = 1 if is_database else None  # Its tree is in memory by now.
         values = dict(zip(leaves, runtime.workers.run_all(tasks, most), strict=True))
+        if arrays and arrays.absent and not is_database:  # A database cannot lose a key unnoticed.
+            warn(
+                self._index.parent,
+                "these chunks have no file and read as the fill value, as in Orbax; its older "
+                "releases leave out chunks of zeros, but an incomplete copy looks the same: "
+                + listed(sorted(arrays.absent)),
+            )
 
         def place(at: Path, leaf: _Leaf) -> Any:
             if type(value := values[at]) is not Entry:

@@ -50,9 +50,11 @@ class Arrays:
         self._source, self._store, self._index = source, store, index
         self._is_zarr3, self._is_complete = is_zarr3, is_complete
         self._chunk_counter = itertools.count(1)
+        self.absent: list[str] = []
+        """The keys of the chunks that are taken to hold only the fill value."""
 
     def entry(self, name: str, path: str) -> Entry:
-        prefix = path and f"{path}/"
+        prefix = path and f"{path.removesuffix('/')}/"
         layout = self._layout(name, prefix + ("zarr.json" if self._is_zarr3 else ".zarray"))
         shape, sizes, encoding = layout[:3]
         counts = [-(-whole // n) for whole, n in zip(shape, sizes, strict=True)]
@@ -72,6 +74,7 @@ class Arrays:
                 if stored is not None:
                     piece = _piece(Chunk(name, stored.file, encoding, box), stored)
                 elif encoding.fill is not None:
+                    self.absent.append(key)
                     decode = partial(chunks.filled, encoding.fill, box)
                     piece = Piece(self._index, 0, 0, decode=decode, unchecked=True)
                 else:
@@ -96,7 +99,8 @@ class Arrays:
                     raise ValueError("its chunks have another rank")
             if 0 in layout.chunk_shape or layout.separator not in (".", "/"):
                 raise ValueError("its chunks are empty, or have odd names")
-            if self._is_complete:
+            # tensorstore stores every chunk of an array that has no fill value.
+            if self._is_complete or document["fill_value"] is None:
                 return layout
             fill = _fill(document["fill_value"], layout.encoding.dtype)
             return layout._replace(encoding=layout.encoding._replace(fill=fill))
@@ -208,7 +212,6 @@ def _dtype(name: Any) -> np.dtype[Any]:
 
 
 def _fill(value: Any, dtype: np.dtype[Any]) -> Array:
-    """tensorstore reads zeros where there is no fill value."""
     if type(value) is list:
         real, imaginary = (_fill(part, np.zeros((), dtype).real.dtype) for part in value)
         return np.array(complex(real, imaginary), dtype)
@@ -218,4 +221,4 @@ def _fill(value: Any, dtype: np.dtype[Any]) -> Array:
         _require("fill_value", value, "NaN", "Infinity", "-Infinity")
         value = float(value)
     with np.errstate(over="raise"):
-        return np.array(0 if value is None else value, dtype).reshape(())
+        return np.array(value, dtype).reshape(())
