@@ -55,7 +55,7 @@ def convert(
     dtype: Any = None,
     keep_dtype: Names = None,
     dequantize: bool = False,
-    with_files: bool | Url = False,
+    with_files: bool | Url | None = False,
     max_shard_size: int | str = "5GB",
     checksum_chunk: int | str | None = None,
     verify: bool | None = None,
@@ -85,6 +85,7 @@ def convert(
     if not (sources := [runtime.locate(url) for url in urls]):
         raise InvalidArgumentError("there is no source to convert")
     check_subtree(subtree)
+    with_files = False if with_files is None else with_files
     new_name, cast = renamer(rename), None if dtype is None else floating_dtype(dtype)
     if target_options is None:
         target_options = options_for(runtime.locate(target))

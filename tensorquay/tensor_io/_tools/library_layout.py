@@ -13,7 +13,7 @@ from tensorquay import fs
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.writable import open_writable
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
-from tensorquay.plugin_api._errors import InvalidArgumentError
+from tensorquay.plugin_api._errors import DataLossError, InvalidArgumentError
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.folder.commit import make_folder
 from tensorquay.tensor_io._formats.safetensors.reader import FORMAT as SAFETENSORS
@@ -53,13 +53,23 @@ class LibraryLayout:
         self._folder, self._target, self._is_component = folder, target, is_component
         self._config: dict[str, Any] | None = None
         """The new config.json, if it differs from the source's."""
-        self.files, unknown = folder.side_files()
+        self.files, unknown, secrets = folder.side_files()
         if names.PIPELINE_INDEX in folder.files:
             self.files.append(names.PIPELINE_INDEX)
         self.losses: list[str] = []
-        if unknown:
-            self.losses.append(f"these files are of no known kind, and stay: {first_few(unknown)}")
+        self._note("these files are of no known kind, and stay", unknown)
+        self._note("these files are named like secrets, and stay", secrets)
         self.conversion = self._plan(inputs, dtype, is_one_file) if inputs else None
+        weights = [self.conversion.target.location.name] if self.conversion else []
+        self._note(
+            "the target already has these files, which may be loaded with the result; "
+            "remove them if they are another model's",
+            ModelFolder(target.location, target.storage_options).leftovers(self.files + weights),
+        )
+
+    def _note(self, what: str, files: list[str]) -> None:
+        if files:
+            self.losses.append(f"{what}: {first_few(files)}")
 
     def _plan(
         self, inputs: Sequence[Input], dtype: np.dtype[Any] | None, is_one_file: bool
@@ -124,7 +134,11 @@ class LibraryLayout:
 
     def _with_dtype(self, config: dict[str, Any], dtype: str) -> Any:
         if dtype in _MODEL_DTYPES:
-            return _retyped(config, dtype)
+            try:
+                return _retyped(config, dtype)
+            except RecursionError:
+                file = self._folder.location.child(names.CONFIG)
+                raise DataLossError("it is nested too deeply", url=str(file)) from None
         if config:
             self.losses.append(f"no model is built in {dtype}, so {names.CONFIG} keeps its dtype")
         return config

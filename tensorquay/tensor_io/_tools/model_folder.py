@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -37,7 +38,13 @@ _SIDE_FILE = re.compile(
     re.IGNORECASE,
 )
 _TRAINING_FILE = re.compile(
-    r"[._].*|trainer_state\.json|zero_to_\w+\.py|events\.out\..*|.*\.(pkl|log|ot)"
+    r"(.*/)?[._].*|trainer_state\.json|zero_to_\w+\.py|events\.out\..*|.*\.(pkl|log|ot)"
+)
+# A source may be a working folder, and a result is often published.
+_SECRET_FILE = re.compile(
+    r"secret|credential|passw|service.?account|(api|access|private).?key"
+    r"|(^|hf|hub|auth|access|api|github)[._-]?token\.",
+    re.IGNORECASE,
 )
 _USUAL_FILES = (
     *_CONFIGS,
@@ -63,14 +70,21 @@ class ModelFolder:
     @cached_property
     def _listing(self) -> dict[str, bool]:
         """Whether each name is a folder. Where listing is impossible, the usual names are tried."""
-        source, listing = Source(self.storage_options), None
-        with suppress(errors.PermissionDeniedError):
-            listing = source.listing(self.location)
-        if listing:
+        if listing := Source(self.storage_options).listing_if_allowed(self.location):
             return {name: bool(stat and stat.is_directory) for name, stat in listing.items()}
-        names = (*_USUAL_FILES, *LIBRARY_WEIGHTS)
-        found = source.backend(self.location).run_all([partial(self.has, name) for name in names])
-        return {name: False for name, exists in zip(names, found, strict=True) if exists}
+        return dict.fromkeys(self._present((*_USUAL_FILES, *LIBRARY_WEIGHTS)), False)
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        backend = Source(self.storage_options).backend(self.location)
+        found = backend.run_all([partial(self.has, name) for name in names])
+        return [name for name, exists in zip(names, found, strict=True) if exists]
+
+    def leftovers(self, written: Collection[str]) -> list[str]:
+        """The files here that a library would read together with the `written` ones."""
+        names = [name for name in _USUAL_FILES if name not in written]
+        if TRANSFORMERS_WEIGHTS in written:  # Some loaders prefer the index to the one file.
+            names.append(f"{TRANSFORMERS_WEIGHTS}.index.json")
+        return self._present(names)
 
     @cached_property
     def files(self) -> list[str]:
@@ -95,14 +109,16 @@ class ModelFolder:
                 return self.location.child(name)
         return self.location if any(map(is_read_by_a_load, self.files)) else None
 
-    def side_files(self) -> tuple[list[str], list[str]]:
-        """The paths to copy, and those that are of no known kind."""
+    def side_files(self) -> tuple[list[str], list[str], list[str]]:
+        """The paths to copy, those that are of no known kind, and those named like secrets."""
         paths = [*self.files]
         if _TEMPLATES in self._listing:
             paths += [f"{_TEMPLATES}/{name}" for name in self.child(_TEMPLATES).files]
         paths = [it for it in paths if not (is_read_by_a_load(it) or _TRAINING_FILE.fullmatch(it))]
-        copied = [path for path in paths if _SIDE_FILE.fullmatch(path)]
-        return copied, [path for path in paths if not _SIDE_FILE.fullmatch(path)]
+        unknown = [path for path in paths if not _SIDE_FILE.fullmatch(path)]
+        known = list(filter(_SIDE_FILE.fullmatch, paths))
+        secrets = list(filter(_SECRET_FILE.search, known))
+        return [path for path in known if not _SECRET_FILE.search(path)], unknown, secrets
 
     def components(self) -> dict[str, str]:
         """The subfolders of a diffusers pipeline or a sentence-transformers model, with classes."""

@@ -6,6 +6,7 @@ import pytest
 import tensorquay as tq
 from tests.support.command import run
 from tests.support.states import assert_same
+from tests.tensor_io.formats.test_dequantize import expected, quantized
 
 A, B = np.arange(3, dtype="float32"), np.ones(2, "float32")
 
@@ -66,6 +67,24 @@ def test_the_command_joins_renames_and_keeps_dtypes(tmp_path):
         "no tensor matches 'nrom'"
         in run("convert", *sources, tmp_path / "x", *flags[:5], "nrom").stderr
     )
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_quantized_tensors_become_floats_only_on_request(tmp_path, dtype):
+    values = expected(quantized(source := tmp_path / "a.gguf", (3, 64)))
+    arguments = [
+        "convert",
+        source,
+        target := tmp_path / "b",
+        *(["--dtype", dtype] if dtype else []),
+    ]
+    refusal = run(*arguments)
+    assert (refusal.exit_code, "--dequantize" in refusal.stderr) == (2, True)
+    assert not target.exists()
+    assert run(*arguments, "--dequantize").exit_code == 0
+    wanted = {"plain": np.ones(16, dtype or "float16"), "w": values.astype(dtype or "float32")}
+    assert_same(tq.load(target), wanted)
+    assert run("diff", source, target, "--dequantize").exit_code == (1 if dtype else 0)
 
 
 def test_losses_are_warnings_too(tmp_path):

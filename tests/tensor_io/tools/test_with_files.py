@@ -13,6 +13,8 @@ from tests.support.states import flip_byte
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are rounded")
 WEIGHTS = {"w": np.ones(4, "float32")}
+# JSON of this depth parses but is too deep to walk. Before 3.12, a comprehension costs a frame.
+DEEP = 600 if sys.version_info < (3, 12) else 1200
 
 
 def make(folder, weights="model.safetensors", **files):
@@ -46,6 +48,7 @@ def test_no_other_weights_and_no_training_state_come_along(tmp_path, s3):
     source = make(tmp_path / "a", config={"dtype": "bfloat16"}, tokenizer={}, trainer_state={})
     wanted = ["LICENSE", "additional_chat_templates/t.jinja", "modeling.py", "tokenizer.model"]
     others = ["optimizer.pt", "rng_state.pth", "pytorch_model.bin.index.json", "latest", "w.odd"]
+    others.append("additional_chat_templates/._t.jinja")
     for name in (*wanted, *others, "original/params.json", ".gitattributes", "zero_to_fp32.py"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
@@ -56,6 +59,46 @@ def test_no_other_weights_and_no_training_state_come_along(tmp_path, s3):
     for name in report.files:
         assert (tmp_path / "b" / name).read_bytes() == (source / name).read_bytes()
     assert sum(path.is_file() for path in (tmp_path / "b").rglob("*")) == len(report.files) + 2
+
+
+def test_files_named_like_secrets_stay_behind(tmp_path):
+    secrets = ["client_secret", "credentials", "hf_token", "service-account", "token"]
+    wanted = ["added_tokens", "config", "special_tokens_map", "tokenizer", "tokens"]
+    source = make(tmp_path / "a", **{name: {} for name in secrets + wanted})
+    with pytest.warns(UserWarning, match="like secrets, and stay: client_secret.json, cred"):
+        tq.convert(source, tmp_path / "b", with_files=True)
+    copied = sorted(path.stem for path in (tmp_path / "b").glob("[!m]*"))
+    assert copied == wanted
+
+
+def test_another_models_files_in_the_target_are_pointed_out(tmp_path):
+    source = make(tmp_path / "a", config={}, vocab={})
+    target = make(tmp_path / "b", None, config={}, vocab={}, tokenizer={}, adapter_config={}, my={})
+    stale = "another model's: adapter_config.json, tokenizer.json"
+    with pytest.warns(UserWarning, match=f"{stale}$"):
+        tq.convert(source, target, with_files=True)
+    with pytest.warns(UserWarning, match=f"{stale}, model.safetensors.index.json$"):
+        tq.convert(source, target, with_files=True, format="safetensors")
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"a":' * DEEP + "1" + "}" * DEEP], ids=len)
+def test_a_bad_config_is_refused_before_anything_is_written(tmp_path, text):
+    (make(tmp_path / "a") / "config.json").write_text(text)
+    with pytest.raises(tq.DataLossError, match=r"config\.json"):
+        tq.convert(tmp_path / "a", tmp_path / "b", with_files=True, dtype="float64")
+    assert not (tmp_path / "b").exists()
+
+
+def test_links_of_a_hub_snapshot_become_files(tmp_path):
+    blobs = make(tmp_path / "blobs", None, blob={})
+    (make(tmp_path / "a") / "config.json").symlink_to("../blobs/blob.json")
+    tq.convert(tmp_path / "a", tmp_path / "b", with_files=True)
+    (blobs / "blob.json").unlink()
+    assert config_in(tmp_path / "b") == {}
+
+
+def test_none_takes_no_files(tmp_path):
+    assert tq.convert(make(tmp_path / "a", config={}), tmp_path / "b", with_files=None).files == ()
 
 
 def test_every_dtype_of_the_config_follows_a_cast_even_in_place(tmp_path):
