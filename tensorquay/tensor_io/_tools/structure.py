@@ -64,6 +64,8 @@ def nodes_by_name(index: CheckpointIndex, other: CheckpointIndex) -> dict[str, N
     alike: defaultdict[str, list[Node]] = defaultdict(list)
 
     def add(node: Node) -> None:
+        if type(node.value) is Placeholder and type(node.value._stored) is Value:
+            node = node._replace(value=node.value._stored)  # As `convert` carries it over.
         path, value = node
         if type(ref := unwrapped(value)) is TensorRef:
             nodes[ref.name] = node

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import tensorquay as tq
+from tensorquay.tensor_io._formats.torch.objects import standard_fields
+from tensorquay.tensor_io._formats.torch.pickle import Call, Global
 from tests.support.requirements import need_module
 from tests.tensor_io.formats.crafting import SAMPLES, call, pushed, tensor, torch_zip, written
 from tests.tensor_io.formats.values import assert_all_same, assert_same, counting, pickled_values
@@ -72,6 +74,32 @@ def test_a_time_keeps_its_fold_and_its_zone(tmp_path):
     state = [dt.datetime(2020, 10, 25, 2, fold=1, tzinfo=zone) for zone in (None, *zones)]
     state.append(dt.time(2, fold=1))
     assert repr(tq.load(pickled(tmp_path / "a.pt", state, 4))) == repr(state)
+
+
+def test_a_zone_that_this_machine_does_not_list_is_not_searched_for(tmp_path, monkeypatch):
+    zone = b"c__builtin__\ngetattr\nczoneinfo\nZoneInfo\n" + pushed("_unpickle") + b"\x86R"
+    path = written(tmp_path / "a.pt", torch_zip(zone + pushed("No/Where") + b"K\1\x86R"))
+    tq.load(path)  # Lists the value types while ZoneInfo is still itself.
+    monkeypatch.setattr(zoneinfo, "ZoneInfo", pytest.fail)
+    assert list(tq.load(path)) == ["No/Where", 1]
+
+
+def test_a_shared_zone_cannot_multiply_a_long_name(tmp_path):
+    zones = [dt.timezone(dt.timedelta(0), "x" * size) for size in (99, 100)]
+    short, long = tq.load(pickled(tmp_path / "a.pt", zones))
+    assert (repr(short), long.type_name) == (repr(zones[0]), "datetime.timezone")
+
+
+@pytest.mark.parametrize("args", [(), ((), 3)])
+def test_a_deque_is_not_copied_for_each_place_that_refers_to_it(args):
+    node = Call(Global("collections.deque"), args, items=[1, 2])
+    assert standard_fields(node).contents is node.items
+
+
+def test_torchs_values_equal_their_converted_selves(tmp_path):
+    path = written(tmp_path / "a.pt", torch_zip(b"]" + call("torch.device", pushed("cpu")) + b"a"))
+    tq.convert(path, tmp_path / "b.safetensors")
+    assert not tq.diff(path, tmp_path / "b.safetensors")
 
 
 @pytest.mark.filterwarnings("ignore:.*inside other objects")

@@ -52,11 +52,10 @@ def standard_fields(node: Any) -> Fields | None:
         ):
             return Fields(node.state or Call(DICT))
         case Call(name="collections.deque", args=(), state=None):
-            return Fields(list(node.items), None, True)
+            return Fields(node.items or [], None, True)
         case Call(name="collections.deque", args=((), int(most)), state=None):
-            return (
-                Fields(list(node.items), most, True) if len(node.items) <= most < 1 << 63 else None
-            )
+            fits = len(node.items) <= most < 1 << 63
+            return Fields(node.items or [], most, True) if fits else None
     return None
 
 
@@ -73,7 +72,7 @@ def fields_of(node: Call) -> Fields:
     if node.pairs:
         return Fields(Call(DICT, pairs=node.pairs), state, True)
     if node.items:
-        return Fields(list(node.items), state, True)
+        return Fields(node.items, state, True)
     if state is not None or not args:
         return Fields(Call(DICT) if state is None else state)
     is_enum = len(args) == 1 and not node.is_new

@@ -44,6 +44,8 @@ _MAPPINGS: dict[str, type] = {
 }
 _COLLECTIONS = {"builtins.set": set, "builtins.frozenset": frozenset, "torch.Size": tuple}
 _SCALARS = (type(None), bool, int, float)
+_LEAVES = frozenset((*_SCALARS, str, bytes, bytearray))
+"""These need no path, so a long one above them costs nothing."""
 BYTES_PER_NODE = 32
 _BYTES_PER_CONTAINER = 96
 INVALID = (Error, ValueError, TypeError, OverflowError)
@@ -157,9 +159,10 @@ class StateBuilder:
 
     def _convert(self, node: Any, path: str | None, depth: int, in_tree: bool) -> Any:
         """Tensors that are not `in_tree`, such as keys, have no path and become placeholders."""
-        self._count(len(path or "") + (len(node) if type(node) in (str, bytes, bytearray) else 0))
-        if type(node) in _SCALARS or type(node) in (str, bytes, bytearray):
+        if type(node) in _LEAVES:
+            self._count(0 if type(node) in _SCALARS else len(node))
             return node
+        self._count(len(path or ""))
         if id(node) in self._ancestors:
             raise InvalidArgumentError(
                 f"the pickle is cyclic: {listed([path or ''])} contains itself",
@@ -186,8 +189,8 @@ class StateBuilder:
             convert = self._value if in_tree else self._convert
             return type(node)(
                 [
-                    convert(item, _child(path, position), depth + 1, in_tree)
-                    for position, item in enumerate(node)
+                    convert(it, "" if type(it) in _LEAVES else _child(path, at), depth + 1, in_tree)
+                    for at, it in enumerate(node)
                 ]
             )
         if type(node) is Call and node.name in _MAPPINGS:
@@ -241,7 +244,8 @@ class StateBuilder:
         mapping = _MAPPINGS[node.name]()
         keys = self._keys([key for key, _ in pairs], path, depth, True)
         for key, (_, value) in zip(keys, pairs, strict=True):
-            child = _child(path, key.item() if isinstance(key, np.number | np.str_) else key)
+            above = "" if path and type(value) in _LEAVES else path
+            child = _child(above, key.item() if isinstance(key, np.number | np.str_) else key)
             if path is None and type(key) is not str:
                 child = self._free_name(child, at_top=False)
             mapping[key] = self._value(value, child, depth + 1, in_tree)

@@ -8,6 +8,7 @@ import pathlib
 import re
 import struct
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from tensorquay.plugin_api._errors import Error
@@ -99,12 +100,30 @@ def _called(node: Any, count_bytes: CountBytes) -> Any:
 
 
 def _zone(node: Any) -> Any:
+    """Many dates can share one zone, so this takes a constant time whatever the file holds."""
     match node:
-        case Call(name="datetime.timezone", args=(Call(name="datetime.timedelta") as shift, *name)):
-            return datetime.timezone(_made(shift.name, shift.args), *name)
+        case Call(name="datetime.timezone", args=(shift,)):
+            return datetime.timezone(_shift(shift))
+        case Call(name="datetime.timezone", args=(shift, str(name))) if len(name) < 100:
+            return datetime.timezone(_shift(shift), name)
         case Call(callee=Call(args=(Global("zoneinfo.ZoneInfo"), "_unpickle")), args=(str(key), _)):
-            return _made("zoneinfo.ZoneInfo", key)
+            return _made("zoneinfo.ZoneInfo", key) if key in _zone_keys() else None
     return None
+
+
+def _shift(node: Any) -> Any:
+    match node:
+        case Call(name="datetime.timedelta", args=(_, _, _)):
+            return _made(node.name, node.args)
+    raise ValueError("a time zone has no offset")
+
+
+@cache
+def _zone_keys() -> set[str]:
+    """`ZoneInfo` would search the disk, and try an import, each time it met an unknown name."""
+    import zoneinfo
+
+    return zoneinfo.available_timezones()
 
 
 def _moment(name: str, data: bytes, zone: Any) -> Any:
