@@ -12,9 +12,14 @@ from functools import partial
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._folders.transfer import holds_files
 from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats import registry
-from tensorquay.tensor_io._formats.folder.index import INDEX_NAME, is_our_shard_name
+from tensorquay.tensor_io._formats.folder.index import (
+    INDEX_NAME,
+    PIECES_INDEX_NAME,
+    is_our_shard_name,
+)
 from tensorquay.tensor_io._formats.record import lazy
 from tensorquay.tensor_io._formats.source import Source
 
@@ -41,6 +46,15 @@ _LIBRARIES = {
 _DIFFUSERS = re.compile(
     r"(diffusion_pytorch_model)(\.[^.]+)?\.(safetensors|bin)(\.index(\.[^.]+)?\.json)?"
 )
+_PICKLED_WEIGHTS = re.compile(r"(\w+)(\.[^.]+)?\.bin")
+# A library that finds both in a folder takes the safetensors file, whose stem is on the right.
+_PREFERRED_STEMS = {
+    "pytorch_model": "model",
+    "adapter_model": "adapter_model",
+    "diffusion_pytorch_model": "diffusion_pytorch_model",
+    "pytorch_lora_weights": "pytorch_lora_weights",
+    "open_clip_pytorch_model": "open_clip_model",
+}
 _TENSORFLOW_STATE = "checkpoint"
 _SENTENCE_MODULE = re.compile(r"[0-9]+_(?!Transformer\Z)[A-Z]\w*")
 _CONFIG, _CONFIG_BYTES = "config.json", 1 << 20
@@ -78,6 +92,24 @@ def check_file(file: Location, storage_options: Options) -> None:
         with closing(Source(storage_options)) as source:
             for name in _existing(source, file.parent, sorted(names)):
                 raise _in_the_way(file.sibling(name), "diffusers")
+
+
+def warn_if_passed_over(file: Location, storage_options: Options) -> None:
+    """For a PyTorch file. It is not refused, since many folders keep both formats on purpose."""
+    found = _PICKLED_WEIGHTS.fullmatch(file.name)
+    if found is None or (stem := _PREFERRED_STEMS.get(found[1])) is None:
+        return
+    variant = found[2] or ""
+    names = [f"{stem}{variant}.safetensors", f"{stem}.safetensors.index{variant}.json"]
+    names += [PIECES_INDEX_NAME] if file.name == "pytorch_model.bin" else []
+    with closing(Source(storage_options)) as source:
+        rivals = _existing(source, file.parent, names)
+    if rivals:
+        warnings.warn(
+            f"{file}: a load of this folder will go on taking its weights from {rivals[0]}; "
+            "remove that if they are older",
+            stacklevel=2,
+        )
 
 
 def _refuse_at(source: Source, at: Location, if_file: errors.Error, own: str | None = None) -> None:

@@ -23,6 +23,16 @@ PLAIN = {
 }
 
 
+GOLDEN = Path(__file__).parents[2] / "golden/v2/state.pt"
+
+
+def golden_state():
+    """What the golden file holds. That file is never regenerated."""
+    weight = counting(2, 3)
+    model = OrderedDict(w=weight, tied=weight, half=values("bfloat16"), ids=values("uint16"))
+    return {"model": model, 1: [np.array(3, "i2")], "loss": np.float32(0.5), "plain": PLAIN}
+
+
 def torch_loads(path):
     torch = need_module("torch")
     return [torch.load(path, weights_only=True, mmap=mmap) for mmap in (False, True)]
@@ -30,6 +40,41 @@ def torch_loads(path):
 
 def raw(tensor):
     return bytes(tensor.clone().untyped_storage())
+
+
+def test_the_golden_file_loads_and_a_save_still_writes_its_members(tmp_path):
+    loaded = tq.load(GOLDEN, verify=True)
+    assert repr(loaded) == repr(golden_state())
+    assert loaded["model"]["w"] is loaded["model"]["tied"]
+    with tq.open_checkpoint(GOLDEN) as checkpoint:
+        assert checkpoint.metadata == {"note": "x"}
+    tq.save(path := tmp_path / "a.pt", golden_state(), metadata={"note": "x"})
+    assert unzipped(path) == unzipped(GOLDEN)
+
+
+def test_many_values_under_a_long_key_come_back(tmp_path):
+    state = {"k" * 10_000: {"flags": [True] * 3000, "seen": dict.fromkeys(range(3000), "a")}}
+    tq.save(path := tmp_path / "a.pt", state)
+    assert tq.load(path) == state
+
+
+@pytest.mark.parametrize(
+    ("name", "twin"),
+    [
+        ("pytorch_model.bin", "model.safetensors"),
+        ("pytorch_model.bin", "model.safetensors.index.json"),
+        ("pytorch_model.fp16.bin", "model.fp16.safetensors"),
+        ("adapter_model.bin", "adapter_model.safetensors"),
+        ("diffusion_pytorch_model.bin", "diffusion_pytorch_model.safetensors"),
+    ],
+)
+def test_a_save_warns_of_a_file_that_a_load_of_the_folder_takes_first(tmp_path, name, twin):
+    tq.save(tmp_path / name, {"step": 1})
+    (tmp_path / twin).write_bytes(b"{}")
+    tq.save(tmp_path / "optimizer.bin", {"step": 2})
+    with pytest.warns(UserWarning, match=f"go on taking its weights from {twin}"):
+        tq.save(tmp_path / name, {"step": 2})
+    assert tq.load(tmp_path / name) == {"step": 2}
 
 
 def test_torch_reads_every_dtype_and_shape(tmp_path):
