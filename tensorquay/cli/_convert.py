@@ -1,5 +1,6 @@
 """`tensorquay convert`."""
 
+import re
 from typing import Any
 
 import click
@@ -24,6 +25,17 @@ def _prefixes(context: object, option: object, pairs: tuple[str, ...]) -> dict[s
         if prefixes.setdefault(old, new) != new:
             raise click.BadParameter(f"the prefix {old!r} is given two new names")
     return prefixes or None
+
+
+def _refuse_forgotten_target(sources: tuple[str, ...], target: str) -> None:
+    """`convert shard-*` would take its last shard for the target, and overwrite it."""
+    unnumbered = {re.sub(r"\d+", "0", name) for name in (*sources, target)}
+    if len(sources) > 1 and len(unnumbered) == 1 and tensorquay.fs.exists(target):
+        raise tensorquay.AlreadyExistsError(
+            "the target is numbered like the sources, so it may be the last of them; "
+            "add a target, or remove this one first",
+            url=target,
+        )
 
 
 @click.command()
@@ -74,6 +86,7 @@ def convert(
 
     Whatever does not carry over is reported before the copy starts, and overflows after it.
     """
+    _refuse_forgotten_target(sources, target)
     report = tensorquay.convert(
         sources,
         target,
