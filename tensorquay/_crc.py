@@ -1,9 +1,18 @@
-"""CRC32C, and joining the CRCs of neighbouring ranges so that threads can compute them apart."""
+"""CRC32 and CRC32C, and joining the CRCs of neighbouring ranges that threads computed apart."""
 
 from functools import lru_cache
 from typing import Any
 
+try:  # It is over three times as fast as zlib, but is installed only where it has wheels.
+    from zlib_ng import zlib_ng as zlib
+except ImportError:
+    import zlib
+
 ZIP_POLYNOMIAL = 0xEDB88320
+
+
+def crc32(data: Any) -> int:
+    return int(zlib.crc32(data))
 
 
 def crc32c(data: Any, before: int = 0) -> int:

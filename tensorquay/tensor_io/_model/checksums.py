@@ -1,13 +1,12 @@
 """The checksums that formats store over the bytes of pieces."""
 
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from xxhash import xxh3_64_digest
 
-from tensorquay._crc import ZIP_POLYNOMIAL, crc32c, join_crcs
+from tensorquay._crc import ZIP_POLYNOMIAL, crc32, crc32c, join_crcs
 from tensorquay.config._values import format_size
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._model.limits import INDEX_BYTES
@@ -88,7 +87,7 @@ class Crc:
         return total.to_bytes(4)
 
 
-CRC32 = Crc(zlib.crc32, ZIP_POLYNOMIAL)
+CRC32 = Crc(crc32, ZIP_POLYNOMIAL)
 CRC32C = Crc(crc32c, 0x82F63B78)
 
 Checksum = ChunkedXxh3 | Crc

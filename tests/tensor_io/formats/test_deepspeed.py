@@ -20,6 +20,7 @@ from tests.tensor_io.formats.values import assert_all_same, assert_same, countin
 ZERO = SAMPLES / "deepspeed"
 MODEL, OPTIMIZER = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 MIB = 1 << 20
+FRESH = [case for case in CASES if case not in COMMITTED]
 SHAPES = {"cube": (3, 4, 5), "one": (), "none": (0, 3), "few": (2,), "wide": (7, 11)}
 WEIGHTS = {name: values("float32", shape, name) for name, shape in SHAPES.items()}
 
@@ -28,7 +29,7 @@ WEIGHTS = {name: values("float32", shape, name) for name, shape in SHAPES.items(
 def fresh(tmp_path_factory):
     environment, folder = deepspeed_environment(), tmp_path_factory.mktemp("deepspeed")
     need_module("transformers")
-    command = [sys.executable, "-m", "tests.tensor_io.formats.make_zero_samples", folder, *CASES]
+    command = [sys.executable, "-m", "tests.tensor_io.formats.make_zero_samples", folder, *FRESH]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
     return folder
 
@@ -73,9 +74,9 @@ finally:
 
 
 def test_what_deepspeed_writes_now_reads_as_it_does_and_converts_to_a_model(fresh, s3, tmp_path):
-    weights = {case: expected(fresh / case) for case in CASES}
+    weights = {case: expected(fresh / case) for case in FRESH}
     logits = weights["llama"].pop("logits")
-    for case in CASES:
+    for case in FRESH:
         assert_reads_as(fresh / case, weights[case])
 
     for file in filter(lambda it: it.is_file(), (fresh / "llama").rglob("*")):
