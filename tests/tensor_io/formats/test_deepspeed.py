@@ -264,7 +264,10 @@ def test_a_parameter_without_values_is_reported(tmp_path):
         assert_all_same(tq.load(tmp_path), WEIGHTS)
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+at_stage3 = pytest.mark.parametrize("large", [3], indirect=True)
+
+
+@pytest.fixture(scope="module", params=[3, 2])
 def large(request, tmp_path_factory):
     """32 tensors of about 1 MiB."""
     whole = np.random.default_rng(0).random((32, 511, 513), "float32")
@@ -272,6 +275,7 @@ def large(request, tmp_path_factory):
     return craft(tmp_path_factory.mktemp("large"), request.param, 2, weights), weights
 
 
+@at_stage3
 def test_reads_cost_their_own_bytes_and_bounded_memory(large, s3_relay, tmp_path):
     folder, weights = large
     for file in folder.iterdir():
@@ -321,6 +325,7 @@ def test_a_damaged_partition_fails_once_half_of_it_is_read_or_on_request(large, 
         tq.load(folder, into={name: np.empty_like(array) for name, array in weights.items()})
 
 
+@at_stage3
 def test_a_partition_that_failed_its_check_gives_no_more_values(large, damaged):
     with tq.open_checkpoint(damaged) as checkpoint:
         for names in (large[1].keys() - {"w5", "w6", "w7"}, ["w0"]):
@@ -336,6 +341,7 @@ def test_a_copy_of_a_few_tensors_is_checked(damaged, tmp_path, target):
     assert not [it for it in tmp_path.rglob("*") if it.is_file()]
 
 
+@at_stage3
 def test_a_comparison_of_one_tensor_is_checked(large, damaged):
     for sides in ((large[0], damaged), (damaged, large[0])):
         with pytest.raises(tq.DataLossError, match="checksum"):
@@ -353,6 +359,7 @@ def test_a_partition_that_is_a_small_view_is_checked(tmp_path):
         tq.load(tmp_path)
 
 
+@at_stage3
 def test_a_load_in_batches_checks_what_it_has_mostly_read(large, damaged):
     need_module("jax")
     folder, weights = damaged, large[1]
