@@ -103,12 +103,14 @@ def _find_in_folder(
                 head = source.read_start(folder.child(name), _HEAD_BYTES)
             if head is not None and not _is_web_page(head):
                 return _parse(source, folder.child(name), head)
-    for format in registry.FORMATS:
+    probes = [format.probe_path for format in registry.FORMATS]
+    if not source.was_listed_empty(folder):
+        probes += [format.probe_folder for format in registry.FORMATS]
+    for probe in filter(None, probes):
         with _noting(denials):
-            if format.probe_path and (index := format.probe_path(source, folder)):
+            if index := probe(source, folder):
                 return index
-    with _noting(denials):
-        unread.refuse_folder(source, folder)
+    unread.refuse_marked(folder, names)
     if not names:
         stat = None
         with _noting(denials):
@@ -130,9 +132,7 @@ def _find_in_folder(
 
 def _find_by_pattern(source: Source, pattern: Location) -> CheckpointIndex | None:
     """A name with a `*` chooses one of the sets of files in a folder."""
-    names = []
-    with suppress(errors.PermissionDeniedError):
-        names = source.names(pattern.parent)
+    names = list(source.listing_if_allowed(pattern.parent))
     return _probe_names(source, pattern.parent, names, pattern.name)
 
 
@@ -155,9 +155,13 @@ def _noting(denials: list[errors.Error]) -> Iterator[None]:
 
 def _only_candidate(folder: Location, names: list[str]) -> str | None:
     """A folder may hold one checkpoint under a name of its own, as an adapter's does."""
-    patterns = [pattern for format in registry.FORMATS for pattern in format.weights_patterns]
     undecorated = [_DECORATION.sub("", name) for name in names]
-    for spellings, pattern in product((names, undecorated), patterns):
+    # A variant of the usual weights, such as fp16, goes before the file of a folder's own format.
+    groups = (
+        [it for f in registry.FORMATS if bool(f.probe_folder) is late for it in f.weights_patterns]
+        for late in (False, True)
+    )
+    for spellings, pattern in (it for g in groups for it in product((names, undecorated), g)):
         pairs = zip(names, spellings, strict=True)
         candidates = [name for name, spelt in pairs if re.fullmatch(pattern, spelt, re.DOTALL)]
         if len(candidates) == 1:

@@ -40,6 +40,8 @@ class Format(NamedTuple):
     """Gets each file that no signature matches, and its first bytes."""
     probe_path: Callable[[Source, Location], _Found] | None = None
     """Gets each prefix, and each folder that has none of the `weights_names`."""
+    probe_folder: Callable[[Source, Location], _Found] | None = None
+    """As `probe_path`, but not where a listing has shown that there are no files."""
     probe_names: Callable[[Source, Location, Sequence[str], str], _Found] | None = None
     """Gets a folder that nothing else fits, its files, and a pattern for those that are meant."""
     part_advice: Mapping[str, str] = {}

@@ -49,6 +49,8 @@ class Source:
         """Gives the error for a file that the index names but that is not there."""
         self.sizes: dict[Location, int] = {}
         """The file sizes that an index states. Each is checked when its file is opened."""
+        self._listings: dict[Location, dict[str, FileStat | None]] = {}
+        self._denied_listings: set[Location] = set()
         self._expected: dict[Location, FileStat] = {}
         self._files: dict[Location, InternalFile] = {}
         self._recent: OrderedDict[Location, None] = OrderedDict()
@@ -147,15 +149,28 @@ class Source:
         return list(self.listing(location))
 
     def listing(self, location: Location) -> dict[str, FileStat | None]:
-        backend, children = self.backend(location), None
-        with suppress(errors.UnimplementedError):
-            children = backend.unless_absent(backend.get_children, location.path)
-        return dict(children or ())
+        """Each folder is listed once, however many formats look into it."""
+        if location not in self._listings:
+            backend = self.backend(location)
+            try:
+                children = backend.unless_absent(backend.get_children, location.path)
+            except errors.UnimplementedError:
+                return {}
+            except errors.PermissionDeniedError:
+                self._denied_listings.add(location)
+                raise
+            self._listings[location] = dict(children or ())
+        return self._listings[location]
+
+    def was_listed_empty(self, location: Location) -> bool:
+        """Whether a listing has shown that there is nothing under this path."""
+        return self._listings.get(location) == {}
 
     def listing_if_allowed(self, location: Location) -> dict[str, FileStat | None]:
         """A policy may allow reads but no listing."""
-        with suppress(errors.PermissionDeniedError):
-            return self.listing(location)
+        if location not in self._denied_listings:
+            with suppress(errors.PermissionDeniedError):
+                return self.listing(location)
         return {}
 
     def expect(self, stats: dict[Location, FileStat]) -> None:

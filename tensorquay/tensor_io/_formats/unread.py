@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tensorquay.plugin_api._errors import UnimplementedError
 from tensorquay.plugin_api._location import Location
-from tensorquay.tensor_io._formats.source import Source
 
 
 class Unread(NamedTuple):
@@ -61,7 +60,3 @@ def refuse_marked(location: Location, names: Collection[str]) -> None:
     for unread in _UNREAD:
         if any(marker in names for marker in unread.markers):
             raise unread.error(location)
-
-
-def refuse_folder(source: Source, location: Location) -> None:
-    refuse_marked(location, source.names(location))

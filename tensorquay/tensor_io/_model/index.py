@@ -168,3 +168,5 @@ class CheckpointIndex:
     """The metrics of a run's step, as the stored JSON text."""
     has_objects: bool = False
     """The tree has placeholders whose fields `tree.opened` gives."""
+    was_flattened: bool = False
+    """The writer turned the keys of dicts into text, and left out the empty ones."""

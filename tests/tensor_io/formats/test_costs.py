@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -189,3 +190,16 @@ for url in ("torch/nested.pt", "torch/dtypes-legacy.pt", "tensorflow/named", "gg
 def test_no_framework_is_needed_and_ml_dtypes_only_for_its_dtypes(tmp_path):
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, tmp_path, crafting.SAMPLES]
     subprocess.run(command, cwd=crafting.ROOT, check=True)
+
+
+@pytest.mark.parametrize("name", ["adapter", "missing"])
+def test_the_formats_share_one_listing_and_ask_for_no_file_that_it_lacks(s3_relay, name):
+    tq.save(f"{s3_relay.url}/adapter/adapter_model.safetensors", {"a": counting(3)})
+    s3_relay.reset()
+    with suppress(tq.NotFoundError):
+        tq.open_checkpoint(f"{s3_relay.url}/{name}").close()
+    queries = [it.query for it in s3_relay.requests if "delimiter" in it.query]
+    prefixes = [it["prefix"] for it in queries if it.get("max-keys") not in ("1", "2")]
+    assert sum(prefix.endswith(f"{name}/") for prefix in prefixes) == 1
+    marks = ("metadata", "msgpack", "latest")
+    assert not [it.path for it in s3_relay.requests if it.path.lower().endswith(marks)]

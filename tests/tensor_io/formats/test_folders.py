@@ -50,3 +50,9 @@ def test_an_index_that_is_not_json_says_where(tmp_path, text):
     (tmp_path / "model.safetensors.index.json").write_text(text)
     with pytest.raises(tq.DataLossError, match=r"not valid JSON.*line 1 column 1"):
         tq.load(tmp_path)
+
+
+def test_a_variant_of_the_weights_goes_before_flaxs_file(tmp_path):
+    tq.save(tmp_path / "diffusion_pytorch_model.fp16.bin", {"a": counting(3)})
+    shutil.copy(SAMPLES / "flax/flax_model.msgpack", tmp_path / "diffusion_flax_model.msgpack")
+    assert list(tq.load(tmp_path)) == ["a"]

@@ -4,7 +4,7 @@ from tensorquay.tensor_io._formats.record import Format, lazy
 
 DEEPSPEED = Format(
     "deepspeed-zero",
-    probe_path=lazy("deepspeed.paths", "probe_path"),
+    probe_folder=lazy("deepspeed.paths", "probe_path"),
     probe_names=lazy("deepspeed.paths", "probe_names"),
     has_native_ties=True,
 )

@@ -8,5 +8,5 @@ FLAX = Format(
     weights_patterns=(r".*flax_model\.msgpack\.index\.json", r".*flax_model\.msgpack"),
     probe_index=lazy("flax.reader", "probe_index"),
     probe_file=lazy("flax.reader", "probe_file"),
-    probe_path=lazy("flax.reader", "probe_path"),
+    probe_folder=lazy("flax.reader", "probe_path"),
 )

@@ -5,5 +5,5 @@ from tensorquay.tensor_io._formats.record import Format, lazy
 ORBAX = Format(
     "orbax",
     probe_index=lazy("orbax.steps", "probe_index"),
-    probe_path=lazy("orbax.steps", "probe_path"),
+    probe_folder=lazy("orbax.steps", "probe_path"),
 )

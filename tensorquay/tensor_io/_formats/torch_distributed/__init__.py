@@ -6,7 +6,7 @@ PYTORCH_DISTRIBUTED = Format(
     "pytorch-distributed",
     signature=rb"\x80.(\x95.{8})?(c|\x8c.)torch\.distributed\.(_shard\.)?checkpoint\.metadata",
     parse=lazy("torch_distributed.reader", "parse"),
-    probe_path=lazy("torch_distributed.reader", "probe_path"),
+    probe_folder=lazy("torch_distributed.reader", "probe_folder"),
     part_advice={".distcp": "open the folder that holds it, or the .metadata file there"},
 )
 PYTORCH_RANKS = Format(

@@ -36,8 +36,8 @@ _Copies = list[tuple[str, Item, Item]]
 """For each box that is saved again: its name, the item that is read, and the other."""
 
 
-def probe_path(source: Source, folder: Location) -> CheckpointIndex | None:
-    listing = _listing(source, folder)
+def probe_folder(source: Source, folder: Location) -> CheckpointIndex | None:
+    listing = source.listing_if_allowed(folder)
     if _METADATA in listing or not listing:
         head, location = b"", folder.child(_METADATA)
         with suppress(errors.NotFoundError, errors.FailedPreconditionError):
@@ -57,16 +57,10 @@ def probe_path(source: Source, folder: Location) -> CheckpointIndex | None:
 
 
 def parse(source: Source, location: Location) -> CheckpointIndex:
-    listing = _listing(source, location.parent)
+    listing = source.listing_if_allowed(location.parent)
     if _RANK_METADATA.fullmatch(location.name) and location.name in listing:
         return _parse(source, _ranks_metadata(location.parent, listing), listing)
     return _parse(source, [location], listing)
-
-
-def _listing(source: Source, folder: Location) -> _Listing:
-    with suppress(errors.PermissionDeniedError):  # A policy may allow only reads.
-        return source.listing(folder)
-    return {}
 
 
 def _ranks_metadata(folder: Location, listing: _Listing) -> list[Location]:
@@ -110,7 +104,9 @@ def _parse(source: Source, locations: list[Location], listing: _Listing) -> Chec
         parsing.require_one_readable(entries)
     leaves = ((described[key].path, trees.get(it, TensorRef(it))) for key, it in names.items())
     tree = values.nested(leaves, location)
-    return CheckpointIndex(PYTORCH_DISTRIBUTED.name, entries, tree=tree, has_objects=True)
+    return CheckpointIndex(
+        PYTORCH_DISTRIBUTED.name, entries, tree=tree, has_objects=True, was_flattened=True
+    )
 
 
 def _joined(
