@@ -11,7 +11,7 @@ from benchmarks.jax_formats import local_load_flax, local_load_orbax
 from benchmarks.remote import BUCKET
 from benchmarks.slow_link import REPLY_DELAY
 from benchmarks.snapshots import remote_snapshot
-from benchmarks.torch_distributed import local_load_distributed
+from benchmarks.torch_distributed import local_load_distributed, local_load_ranks
 
 OURS, OURS_OBSTORE = "tensorquay", "tensorquay, obstore engine"
 _BUDGET = 256 << 20
@@ -241,6 +241,7 @@ def local_import(inputs):
 CASES = {
     "local-load": local_load,
     "local-load-pytorch-distributed": local_load_distributed,
+    "local-load-pytorch-ranks": local_load_ranks,
     "local-load-deepspeed-zero2": partial(local_load_zero, stage=2),
     "local-load-deepspeed-zero3": partial(local_load_zero, stage=3),
     "local-cold": local_cold,

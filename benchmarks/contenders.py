@@ -93,6 +93,17 @@ def dcp_load(url):
     return Work(run)
 
 
+def ranks_load(url):
+    import torch
+    import torch.distributed.tensor
+
+    def run():
+        ranks = [torch.load(f"{url}/rank{n}.pt", weights_only=False, mmap=True) for n in range(2)]
+        return {key: torch.cat([it[key].to_local() for it in ranks]) for key in ranks[0]}
+
+    return Work(run)
+
+
 def deepspeed_load(url):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
