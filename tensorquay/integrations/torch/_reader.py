@@ -21,7 +21,7 @@ from tensorquay.plugin_api._errors import Error, InvalidArgumentError
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._frameworks import torch as tensors
 from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
-from tensorquay.tensor_io._model.tree import Path, tensor_refs
+from tensorquay.tensor_io._model.tree import Path, opened, tensor_refs
 from tensorquay.tensor_io._ranks import restore
 from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
@@ -158,10 +158,13 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     def _load_values(self, items: list[Any], planner: Any) -> None:
         """A planner takes values only in torch's encoding, so they pass through it in memory."""
         checkpoint, leaves = self._opened(), [self._leaves[it.storage_index.fqn] for it in items]
+        if checkpoint._index.has_objects:
+            leaves = opened(leaves, with_tensors=True)
         kinds = {ref.name: ref.kind for leaf in leaves for ref in tensor_refs(leaf)}
         inside = materialize(checkpoint._source, checkpoint._index.entries, kinds, LoadOptions())
         # The state cannot serve as a template: torch has put None in place of its instances.
-        builder = Builder(inside, url=self._url)
+        # An empty one still asks for torch's pickled values, such as dtypes.
+        builder = Builder(inside, like=(), url=self._url)
         for item, leaf in zip(items, leaves, strict=True):
             torch.save(builder.build(leaf, (item.storage_index.fqn,)), buffer := io.BytesIO())
             buffer.seek(0)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from tensorquay.tensor_io._frameworks.stateful import (
     is_optimizer_state,
     is_stateful,
     match_stateful,
+    optimizer_kind,
 )
 from tensorquay.tensor_io._model.index import Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH
@@ -27,6 +29,7 @@ from tensorquay.tensor_io._model.tree import (
     Instance,
     Path,
     leaf_name,
+    map_tree,
     tensor_refs,
     unwrapped,
 )
@@ -44,9 +47,11 @@ _NOT_SEARCHED = (type, ModuleType, FunctionType, FrameType, TensorHandle)
 class Into(Matcher):
     """Collects the targets, then checks and plans them all, and at last hands out the state."""
 
-    def __init__(self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions) -> None:
+    def __init__(
+        self, chosen: Chosen, mismatches: Mismatches, options: LoadOptions, was_flattened: bool
+    ) -> None:
         super().__init__(chosen, mismatches, options, "into=")
-        self.device, self.dtype = options.device, options.dtype
+        self.device, self.dtype, self.was_flattened = options.device, options.dtype, was_flattened
         self.given: dict[str, Any] = {}
         """The tensors that are filled, by their stored names."""
         self.divided: dict[str, Any] = {}
@@ -66,6 +71,8 @@ class Into(Matcher):
         self.add_tree("", into)
         in_trees = list(self._targets)
         self._commits = match_stateful(list(self._objects), self)
+        if self.was_flattened and self.fresh_optimizers:
+            self._type_optimizers()
         self._plan(fills)
         for name, other in overlaps(fills.footprints):
             shared = "its elements share memory" if name == other else f"it overlaps {other!r}"
@@ -83,6 +90,16 @@ class Into(Matcher):
         kept = self.chosen.without(self.left_out)
         self.wanted = {name: kind for name, kind in kept.kinds.items() if name not in self.given}
         return partial(self._finish, kept)
+
+    def _type_optimizers(self) -> None:
+        """A fresh optimizer has no tensors to fill, and cannot take its state as NumPy arrays."""
+        nodes = map(self.chosen.node, filter(None, map(self.find, self.fresh_optimizers)))
+        kind = optimizer_kind(tensor for tensor, _, _ in self._targets.values())
+        typed = {ref: replace(ref, kind=kind) for node in nodes for ref in tensor_refs(node)}
+        tree = map_tree(
+            self.chosen.tree, lambda _, it: typed.get(it, it) if type(it) is TensorRef else it
+        )
+        self.chosen = replace(self.chosen, tree=tree)
 
     def _finish(self, kept: Chosen, builder: Builder) -> Any:
         unfit = set(self._mismatches.mismatched)

@@ -115,7 +115,7 @@ def load(
             given: dict[str, Any] = {}
             placements: dict[str, Placement] = {}
             if into is not None:
-                targets = Into(chosen, mismatches, options)
+                targets = Into(chosen, mismatches, options, checkpoint._index.was_flattened)
                 make = targets.match(into, fills, strict=strict)
                 wanted, placements, given = targets.wanted, targets.placements, targets.given
                 for name in wanted:

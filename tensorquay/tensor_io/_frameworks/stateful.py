@@ -1,8 +1,10 @@
 """Objects that take their state through `load_state_dict`, such as modules and optimizers."""
 
 import importlib
+import re
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -13,12 +15,15 @@ Commit: TypeAlias = Callable[[Callable[[str], Any]], None]
 """Hands an object its state once all is read. It is given the loaded value of each name, by a
 function that raises KeyError for a name that was left unfilled."""
 
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+
 
 class Targets(Protocol):
     """The load, as an object that is being matched with the checkpoint sees it."""
 
     device: Any
     dtype: np.dtype[Any] | None
+    was_flattened: bool
 
     def has(self, name: str) -> bool:
         """Whether anything is stored under `name`."""
@@ -82,6 +87,11 @@ def is_optimizer_state(node: Any) -> bool:
     return is_optimizers and isinstance(node["state"], dict)
 
 
+def optimizer_kind(targets: Iterable[Any]) -> str:
+    """The sort of tensor that an optimizer beside these targets takes."""
+    return "torch" if any(map(_is_torchs, targets)) else "numpy"
+
+
 def are_optimizers_sharded(stored: Any) -> set[bool]:
     """For each fresh optimizer of this process that `stored` fits, whether it has DTensors."""
     if "torch.distributed.tensor" not in sys.modules:
@@ -90,7 +100,9 @@ def are_optimizers_sharded(stored: Any) -> set[bool]:
 
 
 def _match_any(name: str, found: Any, targets: Targets) -> Commit:
-    stored, state = targets.claim(name), found.state_dict()
+    state = found.state_dict()
+    is_unsaved = targets.was_flattened and _is_hollow(state) and not targets.has(name)
+    stored = None if is_unsaved else targets.claim(name)
     if targets.has(name):
         if isinstance(state, dict) and not _may_be_alike(state, stored):
             targets.mismatch(name, f"what is stored is not the state of a {type(found).__name__}")
@@ -99,12 +111,36 @@ def _match_any(name: str, found: Any, targets: Targets) -> Commit:
 
     def commit(loaded: Callable[[str], Any]) -> None:
         try:
-            state = loaded(name)
+            new = loaded(name)
         except KeyError:
             return
-        found.load_state_dict(state)
+        found.load_state_dict(_unflattened(new, state) if targets.was_flattened else new)
 
     return commit
+
+
+def _unflattened(new: Any, own: Any) -> Any:
+    """Gives `new` the integer keys and the empty dicts that the object's `own` state shows.
+
+    With text for keys, a scheduler would pass its milestones without a word.
+    """
+    if type(new) is list and type(own) is list:
+        new[: len(own)] = map(_unflattened, new[: len(own)], own)
+    elif type(new) is dict and isinstance(own, dict):
+        keys = {str(key): key for key in own}
+        if own and all(type(key) is int for key in own):
+            keys |= {key: int(key) for key in map(str, new) if _INTEGER.fullmatch(key)}
+        items = {key: it for key, it in own.items() if _is_hollow(it)}
+        for text, it in new.items():
+            key = keys.get(text, text)
+            items[key] = _unflattened(it, own.get(key))
+        return Counter(items) if type(own) is Counter else items
+    return new
+
+
+def _is_hollow(node: Any) -> bool:
+    """Whether it is only dicts, of which flattening leaves nothing."""
+    return isinstance(node, dict) and all(map(_is_hollow, node.values()))
 
 
 def _may_be_alike(state: dict[Any, Any], stored: Any) -> bool:

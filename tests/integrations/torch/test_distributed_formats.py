@@ -1,5 +1,6 @@
 """What real ranks write with torch's own savers, read without it."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -90,7 +91,7 @@ def test_a_model_and_its_optimizer_are_bit_equal_to_torchs_own(saved, layout, su
 
 def test_stages_are_joined_and_what_cannot_be_is_refused(saved):
     whole = torch.arange(48.0).reshape(8, 6)
-    refused = {"partial": "Partial", "experts": "several meshes", "by hand": "shape differs"}
+    refused = {"partial": "Partial", "experts": "several meshes use", "by hand": "shape differs"}
     with tq.open_checkpoint(saved[0] / "odd") as checkpoint:
         assert {"stage0", "stage1", "twice", "sharded"} < set(checkpoint)
         for name, handle in checkpoint.items():
@@ -197,3 +198,53 @@ def test_one_command_without_torch_makes_a_model_of_a_remote_checkpoint(torchrun
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "model", local_files_only=True)
     tokens = torch.tensor([[1, 5, 36]])
     assert torch.equal(model(tokens).logits, original(tokens).logits)
+
+
+class Trainer:
+    def __init__(self, make_optimizer, milestone):
+        self.model = torch.nn.Linear(2, 2)
+        self.optimizer = make_optimizer(self.model.parameters(), lr=0.5)
+        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [milestone])
+        self.notes = {}
+
+    def step(self):
+        self.optimizer.zero_grad()
+        self.model(torch.ones(2)).square().sum().backward()
+        self.optimizer.step()
+        self.scheduler.step()
+
+    def parts(self):
+        return {"model": self.model, "optim": self.optimizer, "scheduler": self.scheduler}
+
+    def state_dict(self):
+        return {key: it.state_dict() for key, it in self.parts().items()} | {"notes": self.notes}
+
+    def load_state_dict(self, state):
+        self.notes = state["notes"]
+        for key, it in self.parts().items():
+            it.load_state_dict(state[key])
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "SGD"])
+@pytest.mark.parametrize("as_parts", [False, True])
+def test_training_resumes_though_torch_flattened_keys_and_empty_dicts(
+    tmp_path, optimizer, as_parts
+):
+    first, second = (Trainer(getattr(torch.optim, optimizer), at) for at in (2, 9))
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    first.step()
+    dcp.save({"app": first, "scaler": scaler}, checkpoint_id=tmp_path, no_dist=True)
+    tq.load(tmp_path, into={"app": second.parts() if as_parts else second, "scaler": scaler})
+    for trainer in (first, second) * 2:
+        trainer.step()
+    assert second.scheduler.get_last_lr() == [0.05]
+    assert gathered(second.model.state_dict()) == gathered(first.model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*became placeholders")
+def test_the_storage_reader_gives_values_as_torchs_own_does(tmp_path):
+    state = {"arguments": argparse.Namespace(lr=0.5), "dtype": torch.bfloat16}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    other = dict.fromkeys(state)
+    dcp.load(other, storage_reader=tq.integrations.torch.StorageReader(tmp_path), no_dist=True)
+    assert other == state

@@ -188,3 +188,12 @@ def test_targets_are_filled_and_a_copy_is_equal(kind, tmp_path):
         checkpoint.verify()
         tq.save(tmp_path / "copy", checkpoint)
     assert_is_sample(tq.load(tmp_path / "copy"))
+
+
+@pytest.mark.filterwarnings("ignore:.*copies of")
+def test_a_file_left_from_another_job_is_named(copy):
+    members = unzipped((folder := copy("ranks")) / "rank0.pt")
+    stale = {k: bytes(len(v)) if "/data/" in k else v for k, v in members.items()}
+    (folder / "rank2.pt").write_bytes(zipped(stale))
+    with pytest.raises(tq.UnimplementedError, match=r"rank2\.pt.*left from another save"):
+        tq.load(folder)

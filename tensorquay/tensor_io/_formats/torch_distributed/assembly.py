@@ -194,7 +194,10 @@ class _Assembly:
                 dtype_names.add(view.dtype_name)
                 place = part.coordinate
                 if place is not None and _differ(view, at_coordinate.setdefault(place, view)):
-                    raise self._unknown("several meshes hold different tensors under this name")
+                    raise self._unknown(
+                        f"{listed([location.name])} has other values for it than an earlier rank: "
+                        "that file is left from another save, or several meshes use this name"
+                    )
                 self._count(len(found := local.boxes()))
                 for start, box in found:
                     first = view.first + sum(map(mul, start, view.strides))

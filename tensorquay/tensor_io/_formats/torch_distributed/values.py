@@ -109,7 +109,8 @@ def _given(array: Array, stored: memoryview, verify: bool) -> Array:
 def nested(leaves: Iterable[tuple[tuple[str | int, ...], Any]], location: Location) -> Any:
     """In a path, an integer is a position in a list. torch saves nothing of an empty dict."""
     root: dict[str, Any] = {}
-    made, lists, gaps = {id(root)}, [], 0
+    made: dict[int, Any] = {id(root): root}
+    gaps = 0
     for path, leaf in leaves:
         node: Any = root
         for depth, key in enumerate(path, 1):
@@ -121,11 +122,25 @@ def nested(leaves: Iterable[tuple[tuple[str | int, ...], Any]], location: Locati
             if child is _ABSENT:
                 child = node[key] = kind() if kind else leaf
                 if kind:
-                    made.add(id(child))
-                    lists += [child] if kind is list else []
+                    made[id(child)] = child
             elif type(child) is not kind or id(child) not in made:
                 raise corrupt(location, f"two values have the place {list(path[:depth])!r:.200}")
             node = child
-    for made_list in lists:
-        made_list[:] = [None if item is _ABSENT else item for item in made_list]
+    for node in made.values():
+        if type(node) is list:
+            node[:] = [None if item is _ABSENT else item for item in node]
+        else:
+            _restore_optimizer(node)
     return root
+
+
+def _restore_optimizer(node: dict[str, Any]) -> None:
+    """An optimizer needs its "state" even if empty, and ignores keys there that became text."""
+    groups, state = node.get("param_groups"), node.get("state", {})
+    if type(groups) is not list or type(state) is not dict or not groups:
+        return
+    lists = [it.get("params") if type(it) is dict else None for it in groups]
+    if all(type(it) is list for it in lists):
+        keys = (key for it in lists for key in it or ())
+        numbers = {str(key): key for key in keys if type(key) is int and abs(key) < 1 << 60}
+        node["state"] = {numbers.get(key, key): it for key, it in state.items()}
