@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorquay.tensor_io._formats import rivals, writing
+from tensorquay.tensor_io._formats import writing
+from tensorquay.tensor_io._formats.record import lazy
 from tensorquay.tensor_io._formats.torch.pickle import OPERATIONS
 from tensorquay.tensor_io._formats.torch.reader import METADATA_MEMBER, NAMES_KEY, PICKLE_CRC_KEY
 from tensorquay.tensor_io._formats.torch.tensors import FLOAT4, HALF_COMPLEX, STORAGE_DTYPES
@@ -36,6 +37,9 @@ _CALLED_WITH_TEXT = {
     "torch.device": "torch.device",
     "torch.layout": "torch.serialization._get_layout",
 }
+
+
+_warn_if_passed_over = lazy("rivals", "warn_if_passed_over")  # It imports the list of formats.
 
 
 def _dtype_name(tensor: OutgoingTensor) -> str | None:
@@ -224,7 +228,7 @@ def write(job: WriteJob) -> None:
         ours[NAMES_KEY] = json.dumps(pickler.names, separators=(",", ":"))
     metadata = writing.encode_metadata(replace(job, annotations={**job.annotations, **ours}))
     del pickler
-    rivals.warn_if_passed_over(job.location, job.storage_options)
+    _warn_if_passed_over(job.location, job.storage_options)
     with writing_zip(job) as writer:
         writer.add(_FOLDER + "data.pkl", pickled)
         writer.add(_FOLDER + METADATA_MEMBER, metadata)
