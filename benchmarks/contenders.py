@@ -67,6 +67,8 @@ def _set_page_cache(url, cold=False):
 
 
 def tensorquay_load(url, cold=False, engine=None, verify=True, **cache):
+    import ml_dtypes  # noqa: F401 - No contender's imports are timed, and bfloat16 needs this one.
+
     tq = _tensorquay(url, engine, **cache)
     _set_page_cache(cache.get("disk_dir", url), cold)
     return Work(lambda: tq.load(url, verify=verify))

@@ -3,16 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-try:  # It is over three times as fast as zlib, but is installed only where it has wheels.
-    from zlib_ng import zlib_ng as zlib
-except ImportError:
-    import zlib
+from zlib_ng import zlib_ng
 
 ZIP_POLYNOMIAL = 0xEDB88320
 
 
 def crc32(data: Any) -> int:
-    return int(zlib.crc32(data))
+    return int(zlib_ng.crc32(data))  # It is over three times as fast as zlib's.
 
 
 def crc32c(data: Any, before: int = 0) -> int:
