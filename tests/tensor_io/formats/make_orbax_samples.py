@@ -77,6 +77,8 @@ def write_samples(root):
     save(root / "orbax/raw", small_tree(), ocdbt=True, zarr3=True, compressed=False)
     with ocp.CheckpointManager(root / "orbax/run") as run:
         run.save(9, args=ocp.args.PyTreeSave(tree), custom_metadata={"note": "x"})
+    for marker in root.rglob("commit_success.txt"):  # Its text is the path on the writing machine.
+        marker.write_text("")
     serialization.MAX_CHUNK_SIZE = 46  # The cuts fall inside rows.
     (root / "flax/flax_model.msgpack").write_bytes(serialization.to_bytes(flax_tree()))
 
