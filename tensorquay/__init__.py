@@ -68,14 +68,14 @@ from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._run.manager import CheckpointManager
 from tensorquay.tensor_io._state.leaves import PerRank, Shard
 from tensorquay.tensor_io._state.registered import register_type
-from tensorquay.tensor_io._tools.compare import Difference, diff
-from tensorquay.tensor_io._tools.convert import ConvertReport, convert
 from tensorquay.tensor_io._tools.sync import sync
 from tensorquay.tensor_io._write.writer import CheckpointWriter
 
 if _TYPE_CHECKING:
     from tensorquay import aio as aio
     from tensorquay import integrations as integrations
+    from tensorquay.tensor_io._tools.compare import Difference, diff
+    from tensorquay.tensor_io._tools.convert import ConvertReport, convert
 
 __version__ = "0.1.0"
 
@@ -149,7 +149,24 @@ __all__ = [
 ]
 
 
+_TOOLS = {
+    "diff": "compare",
+    "Difference": "compare",
+    "convert": "convert",
+    "ConvertReport": "convert",
+}
+
+
 def __getattr__(name: str) -> _Any:
-    if name in ("aio", "integrations"):  # Loaded on first use, to keep the import quick.
+    """Loads these on first use, to keep the import quick."""
+    if name in ("aio", "integrations"):
         return _importlib.import_module(f"{__name__}.{name}")
+    if name in _TOOLS:
+        return getattr(
+            _importlib.import_module(f"{__name__}.tensor_io._tools.{_TOOLS[name]}"), name
+        )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_TOOLS})

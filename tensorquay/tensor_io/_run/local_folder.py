@@ -5,9 +5,9 @@ PARENT/HOST-RANDOM/files/   what the user is given
 """
 
 import os
+import platform
 import re
 import shutil
-import socket
 import stat as modes
 import sys
 import tempfile
@@ -89,7 +89,7 @@ class LocalFolder:
         return self._create_in(os.path.join(os.path.abspath(disk.path), "staging"))
 
     def _create_in(self, parent: str) -> str:
-        host = manifest.digest_of(socket.gethostname())
+        host = manifest.digest_of(platform.node())
         while True:
             top = os.path.join(parent, f"{host}-{os.urandom(8).hex()}")
             # Another process may remove the parent, or this folder before it is locked.
