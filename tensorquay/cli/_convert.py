@@ -30,7 +30,9 @@ def _prefixes(context: object, option: object, pairs: tuple[str, ...]) -> dict[s
 def _refuse_forgotten_target(sources: tuple[str, ...], target: str) -> None:
     """`convert shard-*` would take its last shard for the target, and overwrite it."""
     unnumbered = {re.sub(r"\d+", "0", name) for name in (*sources, target)}
-    if len(sources) > 1 and len(unnumbered) == 1 and tensorquay.fs.exists(target):
+    # With one source, `convert step-1 step-2` and a conversion in place are meant as written.
+    is_glob = len(sources) > 1 or (target not in sources and re.search(r"\d-of-\d", target))
+    if is_glob and len(unnumbered) == 1 and tensorquay.fs.exists(target):
         raise tensorquay.AlreadyExistsError(
             "the target is numbered like the sources, so it may be the last of them; "
             "add a target, or remove this one first",

@@ -192,11 +192,12 @@ def test_a_step_converted_in_place_keeps_its_metrics(tmp_path):
     assert (manager.steps(), manager.best_step()) == ([1, 2], 1)
 
 
-def test_a_glob_without_a_target_does_not_overwrite_its_last_match(tmp_path):
-    shards = [tmp_path / f"part-{number}.safetensors" for number in (8, 9, 10)]
+@pytest.mark.parametrize("numbers", [("8", "9", "10"), ("1-of-2", "2-of-2")])
+def test_a_glob_without_a_target_does_not_overwrite_its_last_match(tmp_path, numbers):
+    shards = [tmp_path / f"part-{number}.safetensors" for number in numbers]
     for shard in shards:
         tq.save(shard, {shard.stem: np.ones(2)})
     assert "add a target" in run("convert", *shards).stderr
-    assert list(tq.load(shards[-1])) == ["part-10"]
+    assert list(tq.load(shards[-1])) == [shards[-1].stem]
     for _ in range(2):
         assert run("convert", *shards, tmp_path / "all.safetensors").exit_code == 0

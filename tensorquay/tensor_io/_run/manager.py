@@ -263,7 +263,7 @@ class CheckpointManager:
 
         def read_step(step: Step) -> Any:
             # An earlier step may lack a target, which would then keep this one's damaged bytes.
-            if fallback and into is not None and not strict:
+            if fallback and into is not None and not strict and verify is not False:
                 self._resumer.require_undamaged(step)
             return load_step(self._run, self._coordinator, read, step)
 

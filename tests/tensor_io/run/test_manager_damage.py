@@ -151,3 +151,5 @@ def test_a_target_that_the_good_step_lacks_keeps_nothing_of_the_damaged_one(tmp_
     with pytest.warns(UserWarning, match="loading step 1"), pytest.warns(tq.MismatchWarning):
         run.load(fallback=True, into=into, strict=False)
     assert (into["old"].tolist(), into["new"].tolist()) == ([1] * 4, [0] * 4)
+    run.load(fallback=True, into=into, strict=False, verify=False)
+    assert into["old"][0] == into["new"][0] == 2
