@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -113,6 +114,7 @@ def test_torch_reads_a_training_state_with_its_ties_and_values(tmp_path):
     assert type(ours["loss"]) is np.float32
 
 
+@pytest.mark.skipif(not hasattr(ml_dtypes, "complex32"), reason="this ml_dtypes has no complex32")
 def test_dtypes_that_numpy_lacks_carry_over(tmp_path):
     torch = need_module("torch")
     names = [name for name in ("float4_e2m1fn_x2", "complex32") if hasattr(torch, name)]
