@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import IO, Any, Self
 
 import tensorquay as tq
+from tensorquay._crc import crc32
 from tensorquay.integrations.lightning._allowlist import Allowlist
 
 _STEP = 8 << 20
@@ -60,7 +61,7 @@ class CheckedArchive(io.RawIOBase):
             self._by_data[start + _HEADER.size + sum(_HEADER.unpack_from(buffer))] = member
         member = self._by_data.get(start)
         if member and count == member.file_size and member.compress_type == zipfile.ZIP_STORED:
-            self._is_sound[member] = zlib.crc32(memoryview(buffer)[:count]) == member.CRC
+            self._is_sound[member] = crc32(memoryview(buffer)[:count]) == member.CRC
         return count
 
     def close(self) -> None:

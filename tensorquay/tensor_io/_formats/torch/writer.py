@@ -4,7 +4,6 @@ import json
 import pickle
 import struct
 import sys
-import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorquay._crc import crc32
 from tensorquay.tensor_io._formats import writing
 from tensorquay.tensor_io._formats.record import lazy
 from tensorquay.tensor_io._formats.torch.pickle import OPERATIONS
@@ -223,7 +223,7 @@ def write(job: WriteJob) -> None:
     pickled = b"".join(pickler.operations) + pickle.STOP
     INDEX_BYTES.check(len(pickled), job.location)
     INDEX_BYTES.check(_DIRECTORY_BYTES_PER_MEMBER * len(job.tensors), job.location)
-    ours = {PICKLE_CRC_KEY: f"{zlib.crc32(pickled):08x}"}
+    ours = {PICKLE_CRC_KEY: f"{crc32(pickled):08x}"}
     if not is_flat:
         ours[NAMES_KEY] = json.dumps(pickler.names, separators=(",", ":"))
     metadata = writing.encode_metadata(replace(job, annotations={**job.annotations, **ours}))
