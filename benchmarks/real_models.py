@@ -17,8 +17,8 @@ from huggingface_hub import hf_hub_download
 import tensorquay as tq
 from tensorquay.cli import _tensorquay
 from tensorquay.tensor_io._model.dtypes import BY_SAFETENSORS_NAME
-from tests.support.relay import run_relay
-from tests.support.s3 import run_s3_server
+from tests.support.servers.relay import run_relay
+from tests.support.servers.s3 import run_s3_server
 
 # A small budget, or a second copy of a small model would hide inside it.
 _BUDGET = 32 << 20

@@ -13,7 +13,7 @@ import boto3
 import trustme
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.server_process import free_port
+from tests.support.servers.server_process import free_port
 
 BUCKET = "bench"
 _KEY, _SECRET = "bench-access-key", "bench-secret-key"

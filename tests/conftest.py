@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tensorquay.filesystems._core.runtime import runtime
 
 _SERVER_FIXTURES = ("s3", "azure", "gcs", "http_server", "sftp", "hub")
-pytest_plugins = [f"tests.support.{name}" for name in _SERVER_FIXTURES]
+pytest_plugins = [f"tests.support.servers.{name}" for name in _SERVER_FIXTURES]
 
 settings.register_profile(
     "seeded",

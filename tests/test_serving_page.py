@@ -6,7 +6,7 @@ import sys
 
 import tensorquay as tq
 from tests.support.requirements import missing, need_module
-from tests.support.s3 import run_s3_server
+from tests.support.servers.s3 import run_s3_server
 from tests.test_docs import BLOCK, ROOT
 
 

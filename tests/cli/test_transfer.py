@@ -10,7 +10,7 @@ from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._folders import transfer
 from tensorquay.testing import with_faults
 from tests.support.command import run
-from tests.support.http_server import Response
+from tests.support.servers.http_server import Response
 
 TREE = {"a": b"A", "empty": None, "sub": None, "sub/b[1]": b"B"}
 

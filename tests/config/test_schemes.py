@@ -15,7 +15,7 @@ from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.testing import check_conformance, with_faults
 from tests.support.command import run
 from tests.support.entry_points import WORKING_PLUGIN, install_plugin
-from tests.support.ftp import run_ftp_server
+from tests.support.servers.ftp import run_ftp_server
 from tests.support.vault import changed, vault
 from tests.support.watched import read, write
 

@@ -12,7 +12,7 @@ import pytest
 
 import tensorquay as tq
 from tests.support.requirements import need_module
-from tests.support.s3 import KEY, SECRET
+from tests.support.servers.s3 import KEY, SECRET
 
 STATE = {"a": np.arange(300), "b": np.arange(300) + 1}
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))

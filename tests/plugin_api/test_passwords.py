@@ -13,8 +13,8 @@ import tensorquay as tq
 from tensorquay.cli import main
 from tensorquay.filesystems._plugins import memory
 from tensorquay.plugin_api._redaction import redact, redact_url
-from tests.support.azure import connection_string
 from tests.support.requirements import need_module
+from tests.support.servers.azure import connection_string
 from tests.support.vault import changed, raising
 
 HEAD, TAIL = "Hun" + "ter", "zq" + "x7"  # In parts, so that no line in a traceback holds them.

@@ -15,8 +15,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorquay as tq
 from tensorquay.testing import ConformanceTests, Storage, check_conformance
-from tests.support.ftp import run_ftp_server
 from tests.support.requirements import need_module
+from tests.support.servers.ftp import run_ftp_server
 
 pytestmark = pytest.mark.timeout(600)  # One test runs every case, on a machine that may be busy.
 

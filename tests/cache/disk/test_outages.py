@@ -16,8 +16,8 @@ from tensorquay.cache._disk.folder import disk_folder
 from tensorquay.filesystems._core import reachability
 from tensorquay.filesystems._core.runtime import runtime
 from tests.support.command import run
-from tests.support.http_server import Response
 from tests.support.requirements import need_module
+from tests.support.servers.http_server import Response
 
 DATA = random.Random(0).randbytes(300_000)
 STATE = {name: np.full(40_000, number, np.float32) for number, name in enumerate("abc")}

@@ -14,10 +14,10 @@ from tensorquay.filesystems._core.cancellation import cancellable
 from tensorquay.filesystems._core.retry import RetryPolicy, single_attempt
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.testing import with_faults
-from tests.support.http_server import Response
 from tests.support.reading import read
 from tests.support.requirements import need_module
-from tests.support.server_process import free_port
+from tests.support.servers.http_server import Response
+from tests.support.servers.server_process import free_port
 from tests.support.vault import changed
 
 need_module("aiohttp")

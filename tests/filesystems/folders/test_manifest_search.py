@@ -9,10 +9,10 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core.backend import Backend
 from tests.support.command import run
-from tests.support.ftp import run_ftp_server
 from tests.support.mirrors import MANIFEST, manifest_of, model, put, tree
 from tests.support.mirrors import quick as quick
 from tests.support.saves import PATIENCE, state
+from tests.support.servers.ftp import run_ftp_server
 
 _TOPS = [
     "s3://bucket",

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import tensorquay as tq
 from tensorquay.filesystems._plugins.archive import index
 from tensorquay.filesystems._plugins.archive.crc import CrcChecker
-from tests.support.http_server import Response
 from tests.support.reading import read, write
 from tests.support.requirements import need_module, need_program
+from tests.support.servers.http_server import Response
 
 MIB = 1 << 20
 

@@ -16,9 +16,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 import tensorquay as tq
-from tests.support.ftp import run_ftp_server
 from tests.support.reading import read, write
 from tests.support.requirements import need_module
+from tests.support.servers.ftp import run_ftp_server
 
 MIB = 1 << 20
 

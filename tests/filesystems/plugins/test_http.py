@@ -7,9 +7,9 @@ import pytest
 
 import tensorquay as tq
 from tensorquay.filesystems._files.internal import open_internal
-from tests.support.http_server import Response
 from tests.support.reading import read
 from tests.support.requirements import need_module
+from tests.support.servers.http_server import Response
 
 need_module("aiohttp")
 

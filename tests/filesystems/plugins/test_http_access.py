@@ -7,9 +7,9 @@ import fsspec
 import pytest
 
 import tensorquay as tq
-from tests.support.http_server import HttpServer, Response
 from tests.support.reading import everything_shown_by, read
 from tests.support.requirements import need_module
+from tests.support.servers.http_server import HttpServer, Response
 
 aiohttp = need_module("aiohttp")
 

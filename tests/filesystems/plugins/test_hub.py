@@ -11,9 +11,9 @@ from tensorquay.filesystems._core import backend
 from tensorquay.filesystems._core.retry import RetryPolicy
 from tensorquay.filesystems._core.runtime import runtime
 from tests.support.command import run
-from tests.support.http_server import Response
 from tests.support.reading import everything_shown_by, read, write
 from tests.support.requirements import need_module
+from tests.support.servers.http_server import Response
 
 need_module("aiohttp")
 

@@ -14,10 +14,10 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core import backend
 from tensorquay.filesystems._core.retry import RetryPolicy
-from tests.support.azure import ACCOUNT, connection_string
 from tests.support.reading import everything_shown_by, read
-from tests.support.relay import Relay, _Handler, run_relay
 from tests.support.requirements import need_module
+from tests.support.servers.azure import ACCOUNT, connection_string
+from tests.support.servers.relay import Relay, _Handler, run_relay
 from tests.support.watched import PATIENCE, run_python
 
 aiohttp = need_module("aiohttp")

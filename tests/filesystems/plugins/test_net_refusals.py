@@ -6,10 +6,10 @@ import math
 import pytest
 
 import tensorquay as tq
-from tests.support.azure import ACCOUNT
-from tests.support.http_server import Response
 from tests.support.reading import everything_shown_by, read, write
 from tests.support.requirements import need_module
+from tests.support.servers.azure import ACCOUNT
+from tests.support.servers.http_server import Response
 
 need_module("aiohttp")
 

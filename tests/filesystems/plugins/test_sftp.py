@@ -13,7 +13,7 @@ import pytest
 import tensorquay as tq
 from tests.support.reading import everything_shown_by, read, write
 from tests.support.requirements import need_module
-from tests.support.sftp import Wire, make_key, run_sshd
+from tests.support.servers.sftp import Wire, make_key, run_sshd
 
 paramiko = need_module("paramiko")
 

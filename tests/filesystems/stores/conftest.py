@@ -6,8 +6,8 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core import backend
 from tensorquay.filesystems._core.retry import RetryPolicy
-from tests.support.azure import connection_string
 from tests.support.requirements import need_module
+from tests.support.servers.azure import connection_string
 
 MIB = 1 << 20
 FIXTURES = {"s3": "s3_relay", "obstore": "s3_relay", "gcs": "gcs", "azure": "azure_relay"}

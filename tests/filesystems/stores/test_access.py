@@ -7,9 +7,9 @@ import traceback
 import pytest
 
 import tensorquay as tq
-from tests.support import azure, s3
-from tests.support.relay import run_relay
 from tests.support.requirements import need_module
+from tests.support.servers import azure, s3
+from tests.support.servers.relay import run_relay
 
 GOOGLE_TOKEN = "a-token-for-tests-only"
 

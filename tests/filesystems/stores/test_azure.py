@@ -10,8 +10,8 @@ import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._plugins.azure import plugin
 from tests.support import command
-from tests.support.azure import ACCOUNT, KEY, connection_string
 from tests.support.requirements import need_module
+from tests.support.servers.azure import ACCOUNT, KEY, connection_string
 
 pytestmark = pytest.mark.parametrize("store", ["azure"], indirect=True)
 

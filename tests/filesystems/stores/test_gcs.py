@@ -10,7 +10,7 @@ import pytest
 
 import tensorquay as tq
 from tests.support.command import run
-from tests.support.gcs_multipart import Upload, crc
+from tests.support.servers.gcs_multipart import Upload, crc
 
 MIB = 1 << 20
 

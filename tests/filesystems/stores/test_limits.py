@@ -15,7 +15,7 @@ import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._plugins.s3 import store as s3_store
 from tests.support.cached_origin import PATIENCE, in_thread
-from tests.support.relay import Relay
+from tests.support.servers.relay import Relay
 from tests.support.watched import read, run_python, write
 
 MIB = 1 << 20

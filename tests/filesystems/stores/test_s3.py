@@ -8,7 +8,7 @@ import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._plugins.s3 import store as s3_store
 from tests.support.requirements import need_module
-from tests.support.s3 import KEY, SECRET
+from tests.support.servers.s3 import KEY, SECRET
 
 MIB = 1 << 20
 

@@ -8,8 +8,8 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core.cancellation import cancellable
 from tensorquay.filesystems._core.runtime import runtime
-from tests.support.relay import Relay, _Handler
 from tests.support.requirements import need_module
+from tests.support.servers.relay import Relay, _Handler
 from tests.support.watched import read, write
 
 need_module("botocore")

@@ -11,8 +11,8 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tests.support import command, folder_steps
-from tests.support.relay import Reply
 from tests.support.requirements import need_module
+from tests.support.servers.relay import Reply
 from tests.tensor_io.ranks import threads
 
 PAGE = Path(__file__).parents[3] / "docs" / "s3.md"

@@ -15,8 +15,8 @@ import tensorquay as tq
 from tensorquay.filesystems._core import backend
 from tensorquay.filesystems._core.retry import RetryPolicy
 from tests.support import command
-from tests.support.relay import Relay, Reply, run_relay
-from tests.support.s3 import KEY, SECRET, run_moto
+from tests.support.servers.relay import Relay, Reply, run_relay
+from tests.support.servers.s3 import KEY, SECRET, run_moto
 
 only_s3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
 both_engines = pytest.mark.parametrize("source", ["s3", "obstore"], indirect=True)

@@ -8,8 +8,8 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core.cancellation import cancellable
 from tensorquay.filesystems._plugins.s3 import sockets
-from tests.support.relay import Relay, _Handler, run_relay
 from tests.support.requirements import need_module
+from tests.support.servers.relay import Relay, _Handler, run_relay
 from tests.support.watched import PATIENCE, read, write
 
 both_engines = pytest.mark.parametrize("source", ["s3", "obstore"], indirect=True)

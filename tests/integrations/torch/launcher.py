@@ -19,7 +19,7 @@ import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from tests.support.server_process import free_port
+from tests.support.servers.server_process import free_port
 
 
 def run_rank(job):

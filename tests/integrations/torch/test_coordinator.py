@@ -12,7 +12,7 @@ import tensorquay as tq
 from tests.integrations.torch.models import dist, torch
 from tests.support.memory_store import MemoryStore
 from tests.support.saves import Gate, hooked
-from tests.support.server_process import free_port
+from tests.support.servers.server_process import free_port
 from tests.tensor_io.ranks.threads import stored_version, versioned
 
 coordinator = tq.integrations.torch.coordinator

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tests.support.server_process import free_port
+from tests.support.servers.server_process import free_port
 
 
 class Case(NamedTuple):

@@ -11,10 +11,10 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from tests.support.gcs_multipart import MultipartUploads
-from tests.support.relay import Relay, Relayed, Reply, run_relay
 from tests.support.requirements import need_module
-from tests.support.server_process import run_server
+from tests.support.servers.gcs_multipart import MultipartUploads
+from tests.support.servers.relay import Relay, Relayed, Reply, run_relay
+from tests.support.servers.server_process import run_server
 
 _JSON, _BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
 

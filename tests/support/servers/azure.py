@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from tests.support.relay import Relayed, run_relay
 from tests.support.requirements import need_module, need_program
-from tests.support.server_process import run_server
+from tests.support.servers.relay import Relayed, run_relay
+from tests.support.servers.server_process import run_server
 
 ACCOUNT = "testaccount"
 KEY = base64.b64encode(b"a key for tests only").decode()

@@ -13,7 +13,7 @@ from xml.sax.saxutils import escape
 
 import google_crc32c
 
-from tests.support.relay import Reply
+from tests.support.servers.relay import Reply
 
 _SMALLEST_PART = 5 << 20
 _NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"

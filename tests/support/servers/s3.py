@@ -11,9 +11,9 @@ from functools import cache, cached_property
 
 import pytest
 
-from tests.support.relay import Relayed, run_relay
 from tests.support.requirements import missing, need_module
-from tests.support.server_process import free_port, run_server
+from tests.support.servers.relay import Relayed, run_relay
+from tests.support.servers.server_process import free_port, run_server
 
 KEY, SECRET, REGION = "test-access-key", "test-secret-key", "us-east-1"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.requirements import missing, need_module, need_program
-from tests.support.server_process import free_port
+from tests.support.servers.server_process import free_port
 
 _CONFIG = """
 ListenAddress 127.0.0.1:{port}

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
-from tests.support.http_server import HttpServer, Response
+from tests.support.servers.http_server import HttpServer, Response
 
 _KIND = r"(?:(?P<kind>models|datasets|spaces)/)?"
 _ROUTE = re.compile(
