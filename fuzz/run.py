@@ -22,7 +22,7 @@ def load_targets(folder):
     files = (ROOT / "tensorquay" / "tensor_io").rglob("*.py")
     modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
     with atheris.instrument_imports(include=modules):
-        from tests.tensor_io.formats.mutation import make_targets
+        from tests.tensor_io.formats.damage.mutation import make_targets
 
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

@@ -15,7 +15,7 @@ from tests.integrations.torch import models
 from tests.integrations.torch.models import dist, gathered, torch
 from tests.support import command
 from tests.support.requirements import need_module
-from tests.tensor_io.formats import make_distributed_samples as samples
+from tests.tensor_io.formats.makers import make_distributed_samples as samples
 
 dcp = need_module("torch.distributed.checkpoint")
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")

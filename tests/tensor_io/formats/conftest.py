@@ -22,7 +22,7 @@ def samples(request, tmp_path_factory):
             need_module(peer)
             python = sys.executable
         root = tmp_path_factory.mktemp(peer)
-        command = [python, "-m", "tests.tensor_io.formats.make_samples", peer, root]
+        command = [python, "-m", "tests.tensor_io.formats.makers.make_samples", peer, root]
         subprocess.run(command, cwd=ROOT, check=True)
         return root / peer
 

@@ -14,7 +14,7 @@ from tensorquay.tensor_io._formats.deepspeed.flat import boxes
 from tests.support.command import run
 from tests.support.requirements import deepspeed_environment, need_module
 from tests.tensor_io.formats.crafting import ROOT, SAMPLES, flip
-from tests.tensor_io.formats.make_zero_samples import CASES, COMMITTED
+from tests.tensor_io.formats.makers.make_zero_samples import CASES, COMMITTED
 from tests.tensor_io.formats.values import assert_all_same, assert_same, counting, values
 
 ZERO = SAMPLES / "deepspeed"
@@ -29,7 +29,13 @@ WEIGHTS = {name: values("float32", shape, name) for name, shape in SHAPES.items(
 def fresh(tmp_path_factory):
     environment, folder = deepspeed_environment(), tmp_path_factory.mktemp("deepspeed")
     need_module("transformers")
-    command = [sys.executable, "-m", "tests.tensor_io.formats.make_zero_samples", folder, *FRESH]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.tensor_io.formats.makers.make_zero_samples",
+        folder,
+        *FRESH,
+    ]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
     return folder
 

@@ -7,7 +7,7 @@ import pytest
 import tensorquay as tq
 from tests.support.requirements import need_module
 from tests.tensor_io.formats.crafting import SAMPLES, written
-from tests.tensor_io.formats.make_orbax_samples import CUBE, assert_same_tree, flax_tree
+from tests.tensor_io.formats.makers.make_orbax_samples import CUBE, assert_same_tree, flax_tree
 
 SAMPLE = SAMPLES / "flax/flax_model.msgpack"
 MIB = 1 << 20

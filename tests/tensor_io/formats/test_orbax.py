@@ -13,8 +13,8 @@ import tensorquay as tq
 from tests.support.command import run
 from tests.support.requirements import need_module
 from tests.tensor_io.formats.crafting import ROOT, SAMPLES
-from tests.tensor_io.formats.make_orbax_samples import WEIGHT, assert_same_tree, small_tree
-from tests.tensor_io.formats.mutation_orbax import NODE, framed, manifest_for
+from tests.tensor_io.formats.damage.mutation_orbax import NODE, framed, manifest_for
+from tests.tensor_io.formats.makers.make_orbax_samples import WEIGHT, assert_same_tree, small_tree
 
 LAYOUTS = ["plain2", "plain3", "raw", "run/9", "run/9/default", "plain2/_METADATA"]
 MIB = 1 << 20
@@ -36,7 +36,7 @@ def replace_text(file, old, new):
 def test_what_orbax_flax_and_tensorstore_write_reads_as_they_read_it(tmp_path):
     for module in ("orbax.checkpoint", "flax", "optax"):
         need_module(module)
-    script = "tests.tensor_io.formats.make_orbax_samples"
+    script = "tests.tensor_io.formats.makers.make_orbax_samples"
     subprocess.run([sys.executable, "-m", script, tmp_path, "--peer"], cwd=ROOT, check=True)
 
 

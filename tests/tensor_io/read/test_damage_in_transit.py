@@ -9,7 +9,7 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tests.support.requirements import need_module
-from tests.tensor_io.formats.mutation import make_targets
+from tests.tensor_io.formats.damage.mutation import make_targets
 
 TARGETS = [
     "npy", "npz", "npz-compressed", "gguf", "gguf-split", "torch-zip", "torch-legacy",

@@ -1,6 +1,6 @@
 """Has DeepSpeed train and save small models on CPU ranks, and keeps what its own reader gives.
 
-    python -m tests.tensor_io.formats.make_zero_samples FOLDER CASE...
+    python -m tests.tensor_io.formats.makers.make_zero_samples FOLDER CASE...
 
 DeepSpeed must be on PYTHONPATH. Each case becomes FOLDER/CASE and FOLDER/CASE.npz, and those in
 `COMMITTED` are in samples/deepspeed. The ranks are forked, so that the libraries are imported once.

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import tensorquay as tq
-from tests.tensor_io.formats.mutation import make_targets
+from tests.tensor_io.formats.damage.mutation import make_targets
 from tests.tensor_io.formats.values import assert_same
 
 # A changed bit in these can only give an error, or the tensors as they were.

@@ -24,7 +24,7 @@ PLAIN = {
 }
 
 
-GOLDEN = Path(__file__).parents[2] / "golden/v2/state.pt"
+GOLDEN = Path(__file__).parents[3] / "golden/v2/state.pt"
 
 
 def golden_state():

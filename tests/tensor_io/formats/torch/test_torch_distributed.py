@@ -9,7 +9,7 @@ import pytest
 import tensorquay as tq
 from tests.support.requirements import need_module
 from tests.tensor_io.formats.crafting import SAMPLES, unzipped, zipped
-from tests.tensor_io.formats.make_distributed_samples import state
+from tests.tensor_io.formats.makers.make_distributed_samples import state
 from tests.tensor_io.formats.values import assert_same
 
 FOLDER = SAMPLES / "torch-distributed"

@@ -1,6 +1,6 @@
 """Has the real libraries write the sample files. From the repository's root:
 
-    python -m tests.tensor_io.formats.make_samples PEER [FOLDER]
+    python -m tests.tensor_io.formats.makers.make_samples PEER [FOLDER]
 
 PEER is numpy, gguf, torch or tensorflow. FOLDER defaults to the committed samples.
 """
@@ -210,6 +210,6 @@ def make(peer, root):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=MAKERS)
-    parser.add_argument("folder", nargs="?", default=Path(__file__).with_name("samples"))
+    parser.add_argument("folder", nargs="?", default=Path(__file__).parents[1] / "samples")
     arguments = parser.parse_args()
     make(arguments.peer, arguments.folder)

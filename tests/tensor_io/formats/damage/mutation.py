@@ -30,7 +30,7 @@ from tests.tensor_io.formats.crafting import (
     written,
     zipped,
 )
-from tests.tensor_io.formats.mutation_orbax import orbax_targets
+from tests.tensor_io.formats.damage.mutation_orbax import orbax_targets
 from tests.tensor_io.formats.values import counting, pickled_values, values
 
 _MOST_READ_BYTES = 1 << 24

@@ -1,6 +1,7 @@
-"""Writes the samples of torch's distributed formats, from two ranks.
+r"""Writes the samples of torch's distributed formats, from two ranks.
 
-torchrun --standalone --nproc-per-node 2 -m tests.tensor_io.formats.make_distributed_samples FOLDER
+    torchrun --standalone --nproc-per-node 2 \
+        -m tests.tensor_io.formats.makers.make_distributed_samples FOLDER
 
 A sample with a version in its name holds the same state, as that release of torch wrote it.
 """

@@ -1,6 +1,6 @@
 """Has Orbax and Flax write samples from four devices, and says what each must read as.
 
-    python -m tests.tensor_io.formats.make_orbax_samples tests/tensor_io/formats/samples
+    python -m tests.tensor_io.formats.makers.make_orbax_samples tests/tensor_io/formats/samples
 
 With --peer, it also writes more layouts, and compares our reading with theirs.
 """
