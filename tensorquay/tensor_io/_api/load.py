@@ -139,6 +139,7 @@ def load(
                 casts=fills.casts,
                 mapped=MappedFiles(source, verify=bool(verify)) if mmap else None,
                 progress=reporter,
+                ranks=operation if operation.world_size > 1 else None,
                 # Bypass the block cache for boxes: its blocks would hold other ranks' rows too.
                 bulk=into is not None and bool(targets.divided),
             )

@@ -3,14 +3,14 @@
 import importlib
 import os
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from tensorquay.plugin_api._errors import missing_extra
-from tensorquay.tensor_io._model.index import Entry, Shape
+from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
 WEAK_JAX = "jax.weak"
@@ -26,6 +26,8 @@ _WEAK_DTYPES = {
 
 Ranges: TypeAlias = tuple[range, ...]
 """A box of a tensor, as the positions along each axis."""
+Teams: TypeAlias = tuple[tuple[int, ...], ...]
+"""All ranks, in groups of one size."""
 
 
 class Placement(NamedTuple):
@@ -101,6 +103,23 @@ class Framework(Protocol):
 
     def join(self, entry: Entry, filled: Mapping[Ranges, Any], kind: str, device: Any) -> Any:
         """Like `finish`, from a filled destination for each of `local_boxes`."""
+
+
+class Exchanging(Protocol):
+    """What a framework adds if it can move bytes between the ranks of a load."""
+
+    def boxes_by_rank(
+        self, entry: Entry, device: Any, rank: int, size: int
+    ) -> list[list[Ranges]] | None:
+        """Every rank's `local_boxes`. None unless the framework's processes are just the ranks."""
+
+    def all_to_all(
+        self, teams: Teams, nbytes: int, agree: Callable[[bytes], bool]
+    ) -> Callable[[Array], None] | None:
+        """A collective that swaps row `i` of a byte matrix with member `i` of this rank's team.
+
+        It moves about `nbytes` at a time. All ranks get None if it does not work on one of them.
+        """
 
 
 @cache

@@ -1,8 +1,8 @@
 """JAX arrays: shared with NumPy on the CPU, and staged in pieces from other devices."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax.experimental
 import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
-from tensorquay.tensor_io._frameworks import WEAK_JAX, Described, Division, Placement, Ranges
+from tensorquay.tensor_io._frameworks import WEAK_JAX, Described, Division, Placement, Ranges, Teams
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
@@ -147,6 +147,55 @@ def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
         indices = device.addressable_devices_indices_map(entry.shape).values()
     # Devices that divide the same rows would each fetch those rows, if their boxes stayed apart.
     return _merged({_ranges(index, entry.shape) for index in indices}, len(entry.shape))
+
+
+def boxes_by_rank(entry: Entry, device: Any, rank: int, size: int) -> list[list[Ranges]] | None:
+    is_own = all(it.process_index == rank for it in device.addressable_devices)
+    if not is_own or (rank, size) != (jax.process_index(), jax.process_count()):
+        return None
+    boxes: list[set[Ranges]] = [set() for _ in range(size)]
+    for it, index in device.devices_indices_map(entry.shape).items():
+        boxes[it.process_index].add(_ranges(index, entry.shape))
+    # Sort them, since a set's order may differ between processes.
+    return [sorted(_merged(own, len(entry.shape)), key=repr) for own in boxes]
+
+
+def all_to_all(
+    teams: Teams, nbytes: int, agree: Callable[[bytes], bool]
+) -> Callable[[Array], None] | None:
+    """Transposes senders and receivers. One shape serves for all tensors, so it compiles once."""
+    size, spec = len(teams[0]), jax.sharding.PartitionSpec
+    width = -(-nbytes // (size * jax.local_device_count())) * jax.local_device_count()
+    shape = (len(teams), size, size, width)
+
+    def swap(slots: Array) -> None:
+        for at in range(0, slots.shape[1], width):
+            part, own = slots[:, at : at + width], np.zeros((1, 1, size, width), np.uint8)
+            own[..., : part.shape[1]] = part
+            with _transferring(), _set_mesh(mesh):
+                sent = jax.make_array_from_process_local_data(by_sender, own, shape)
+                received = transpose(sent).block_until_ready()
+                for shard in received.addressable_shards:
+                    target = part[:, shard.index[-1]]
+                    target[...] = np.asarray(shard.data)[0, :, 0, : target.shape[1]]
+
+    # Hosts may have unequal numbers of devices, or no collectives, or none that reach the others.
+    transpose: Any = None
+    with suppress(RuntimeError, ValueError):
+        devices = np.array([[jax.local_devices(rank) for rank in team] for team in teams])
+        mesh = jax.sharding.Mesh(devices, ("team", "member", "device"))
+        by_sender = jax.sharding.NamedSharding(mesh, spec("team", "member", None, "device"))
+        by_receiver = jax.sharding.NamedSharding(mesh, spec("team", None, "member", "device"))
+        with _transferring(), _set_mesh(mesh):
+            abstract = jax.ShapeDtypeStruct(shape, np.uint8, sharding=by_sender)
+            transpose = jax.jit(lambda it: it, out_shardings=by_receiver).lower(abstract).compile()
+    if not agree(b"compiled" if transpose else b""):
+        return None
+    outcome = b""
+    with suppress(RuntimeError, ValueError):
+        swap(np.zeros((size, 1), np.uint8))
+        outcome = b"works"
+    return swap if agree(outcome) else None
 
 
 def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -> Any:

@@ -107,8 +107,19 @@ class Operation:
         self.barrier = partial(coordinator.barrier, number)
         self.keep_alive = partial(coordinator.keep_alive, number)
         self._has_ended = False
+        self._votes = itertools.count()
         self._next_keep_alive = 0.0
         self._lock = threading.Lock()
+
+    def agree(self, value: bytes) -> bool:
+        """Whether all ranks gave the same value. An empty one is a veto, and waits for nobody."""
+        key = f"vote{next(self._votes)}"
+        if self.rank != 0:
+            self.set(key, value)
+            return bool(value and self.get(key, 0))
+        agreed = bool(value) and all(self.get(key, it) == value for it in range(1, self.world_size))
+        self.set(key, b"agreed" if agreed else b"")
+        return agreed
 
     def note_progress(self) -> None:
         """`keep_alive`, but cheap enough to call for every few bytes."""

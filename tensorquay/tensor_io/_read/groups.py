@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorquay.plugin_api._errors import ResourceExhaustedError
-from tensorquay.tensor_io._frameworks import Framework, Ranges
+from tensorquay.tensor_io._frameworks import Exchanging, Framework, Ranges
 from tensorquay.tensor_io._model.index import Entry
 from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._read.mapped import MappedFiles
-from tensorquay.tensor_io._read.planner import ReadPlan
+from tensorquay.tensor_io._read.planner import Destination, ReadPlan
 
 
 class _Part(NamedTuple):
@@ -64,6 +64,12 @@ class Group:
         part = self._parts.get(entry)
         return entry.nbytes if part is None else sum(_nbytes(entry, box) for box in part.boxes)
 
+    def boxes_by_rank(self, entry: Entry, rank: int, size: int) -> list[list[Ranges]] | None:
+        """What each of `size` ranks needs of `entry`, if the framework can move it between them."""
+        if self._box is None and entry in self._parts and hasattr(self.framework, "all_to_all"):
+            return cast(Exchanging, self.framework).boxes_by_rank(entry, self._device, rank, size)
+        return None
+
     def prepare(
         self,
         entries: Iterable[Entry],
@@ -79,7 +85,9 @@ class Group:
             for entry in entries:
                 dtype = entry.dtype if dtype_for is None else dtype_for(entry)
                 if parts and entry in parts:
-                    self._prepare_boxes(entry, plan, casts, names.get(entry, entry.name))
+                    name = names.get(entry, entry.name)
+                    for box, destination in self.allocate_boxes(entry, casts, name).items():
+                        plan.add(entry, destination, box)
                 elif mapped and (view := mapped.view(entry, dtype, plan)) is not None:
                     filled[entry] = view
                 else:
@@ -107,15 +115,18 @@ class Group:
                     tensors[entry] = finish(part.result, filled[part.boxes[0]], kind, device)
         self._filled.clear()
 
-    def _prepare_boxes(self, entry: Entry, plan: ReadPlan, casts: Casts, name: str) -> None:
+    def allocate_boxes(self, entry: Entry, casts: Casts, name: str) -> dict[Ranges, Destination]:
+        """What to fill before `finish`, for each box of the stored tensor that is needed here."""
         result, boxes, _ = self._parts[entry]
         filled = self._filled[entry] = {}
+        destinations = {}
         outer = tuple(map(range, entry.shape)) if self._box is None else self._box
         for box in boxes:
             sized = replace(entry, shape=tuple(map(len, box)))
             filled[box] = made = self.framework.allocate(sized, result.dtype, self._device)
             stored = tuple(rows[it.start : it.stop] for it, rows in zip(box, outer, strict=True))
-            plan.add(entry, casts.into(name, entry, made, result.dtype), stored)
+            destinations[stored] = casts.into(name, entry, made, result.dtype)
+        return destinations
 
 
 def _nbytes(entry: Entry, box: Ranges) -> int:

@@ -17,6 +17,7 @@ from tensorquay.tensor_io._model.index import FRAMEWORKS, Entry
 from tensorquay.tensor_io._model.outgoing import batches
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.casts import Casts
+from tensorquay.tensor_io._read.exchange import Exchange, Ranks
 from tensorquay.tensor_io._read.groups import Group
 from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.planner import ReadPlan
@@ -106,13 +107,15 @@ def materialize(
     casts: Casts | None = None,
     mapped: MappedFiles | None = None,
     progress: Progress | None = None,
+    ranks: Ranks | None = None,
     bulk: bool = False,
 ) -> dict[str, Any]:
     """The tensors named in `saved_kinds`. Names of one entry share their memory, if placed alike.
 
     A name's placement, which must have its entry's shape, takes the place of its saved kind and of
     `options`. Only where it has no device does `options.device` apply. Whatever `plan` already
-    holds is read along with the tensors, and `casts` has the casts for that.
+    holds is read along with the tensors, and `casts` has the casts for that. With `ranks`, all of
+    them make this call, and may share the reading.
     """
     source.check_sizes(piece.file for name in saved_kinds for piece in entries[name].pieces)
     plan, casts, placements = plan or ReadPlan(source), casts or Casts(), placements or {}
@@ -167,10 +170,17 @@ def materialize(
     if later:  # In the order of the names, neighbours in a file share a batch and a request.
         order = {entry: at for at, entry in enumerate(wanted)}
         later.sort(key=lambda it: order[it.entry])
+    exchange = ranks and Exchange(ranks, ((it.group, it.entry) for it in later))
     if progress and later:
-        progress.expect(sum(it.nbytes(entry) for it in groups.values() for entry in it.entries()))
+        total = sum(it.nbytes(entry) for it in groups.values() for entry in it.entries())
+        progress.expect(total - (exchange.spared_bytes() if exchange else 0))
+    if exchange:
+        shared = {(it.group, it.entry) for it in exchange.tensors}
+        later = [it for it in later if (it.group, it.entry) not in shared]
     read(plan, [(group, group.entries()) for group in at_once])
     for batch in batches(later, runtime.settings.io.max_buffer_bytes):
         read(ReadPlan(source), [(it.group, [it.entry]) for it in batch])
+    if exchange:
+        exchange.run(source, progress, casts, cast_names)
     casts.warn()
     return dict(zip(saved_kinds, map(getitem, tables, wanted), strict=True))

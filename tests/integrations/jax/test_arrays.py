@@ -178,24 +178,32 @@ def save_and_restore_large(url):
     tq.configure(io={"max_buffer_bytes": "4MiB"})
     counts = []
 
-    def restore(folder, **specs):
+    def restore(folder, c=None, /, **specs):
         like = {name: abstract(LARGE, sharding_of(name, specs)) for name in specs}
-        loaded = tq.load(f"{url}/{folder}", like=like, progress=lambda *it: counts.append(it))
+        loaded = tq.load(
+            f"{url}/{folder}", like=like, coordinator=c, progress=lambda *it: counts.append(it)
+        )
         for name, array in loaded.items():
             assert_holds(array, LARGE, like[name].sharding)
         return loaded
 
-    restore("whole as columns", a=COLUMNS)
+    c = coordinator()
+    restore("uncoordinated", a=COLUMNS)
+    restore("whole as columns", c, a=COLUMNS, b=SPECS["grid"], c=P(None, "host"))
+    assert counts[-1] == (LARGE.nbytes, LARGE.nbytes)
     # The devices of one host divide the same rows, or hold copies of them.
     state = restore("whole as rows", a=ROWS, b=P("host", "device"), c=P("host"))
     assert counts[-1] == (LARGE.nbytes, LARGE.nbytes)
     state |= {"a": spread(LARGE, sharding_of("columns")), "c": spread(LARGE, sharding_of("copied"))}
-    tq.save(f"{url}/as saved", state, coordinator=coordinator())
+    tq.save(f"{url}/as saved", state, coordinator=c)
     restore("as saved", a=COLUMNS, b=P("host", "device"), c=ROWS)
+    tq.save(f"{url}/rows as columns", {"a": spread(LARGE, sharding_of("rows"))}, coordinator=c)
+    restore("rows as columns", c, a=COLUMNS)
 
 
-def test_each_byte_is_sent_once_and_each_host_fetches_only_its_rows(hosts, s3_relay):
-    for folder, names in {"whole as rows": "abc", "whole as columns": "a"}.items():
+def test_each_byte_is_sent_once_and_each_host_fetches_only_its_part(hosts, s3_relay):
+    folders = {"whole as rows": "abc", "whole as columns": "abc", "uncoordinated": "a"}
+    for folder, names in folders.items():
         state = {name: tq.Shard(LARGE.copy(), LARGE.shape, (0, 0)) for name in names}
         tq.save(f"{s3_relay.url}/{folder}", state)
     s3_relay.reset()
@@ -205,13 +213,15 @@ def test_each_byte_is_sent_once_and_each_host_fetches_only_its_rows(hosts, s3_re
         return sum(it.body_bytes for it in s3_relay.requests if f"/{folder}/" in it.path)
 
     times = {
-        "sent": sum(request.sent_bytes for request in s3_relay.requests) / (3 * LARGE.nbytes),
+        "sent": sum(request.sent_bytes for request in s3_relay.requests) / (4 * LARGE.nbytes),
         "as saved": fetched("as saved") / (3 * LARGE.nbytes),
         "whole as rows": fetched("whole as rows") / (3 * LARGE.nbytes),
-        "whole as columns": fetched("whole as columns") / LARGE.nbytes,
+        "whole as columns": fetched("whole as columns") / (3 * LARGE.nbytes),
+        "rows as columns": fetched("rows as columns") / LARGE.nbytes,
+        "uncoordinated": fetched("uncoordinated") / LARGE.nbytes,
     }
     print(times)
-    assert 3 <= times.pop("whole as columns") < 3.2
+    assert 3 <= times.pop("uncoordinated") < 3.2
     assert all(1 <= it < 1.01 for it in times.values())
 
 
