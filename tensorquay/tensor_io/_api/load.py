@@ -69,7 +69,8 @@ def load(
         mmap: Gives views of local files instead of reading them, unverified by default.
         verify: None checks whatever checksums there are, True insists on some, False skips them.
         coordinator: Joins the ranks in one load, which every rank must call. All then read
-            the same version, and each gets its own PerRank values.
+            the same version, and each gets its own PerRank values. JAX's hosts fetch the rows
+            whose columns they divide only once between them, with a collective.
         progress: True for a bar on a terminal, or a function of the bytes done and in all.
     """
     with failing_together(coordinator):

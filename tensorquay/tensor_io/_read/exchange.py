@@ -143,7 +143,7 @@ class Exchange:
     ) -> None:
         """Makes the `tensors` in their groups. `names` is as for `Group.prepare`."""
 
-        def load(batch: list[Shared]) -> None:
+        def fill(batch: list[Shared]) -> None:
             teams, ends = batch[0].split.teams, np.cumsum([it.split.slot for it in batch])
             slots = np.zeros((len(teams[0]), ends[-1]), np.uint8)
             views = np.split(slots, ends[:-1], axis=1)
@@ -156,11 +156,12 @@ class Exchange:
                 for member, slot in enumerate(view):
                     for box, part, values in _packed(entry, split, self._ranks.rank, member, slot):
                         made[box][_within(part, box)] = values
-                group.finish()
 
         for _, tensors in groupby(self.tensors, lambda it: it.split.teams):
             for batch in batches(tensors, self._budget // 2):
-                load(batch)
+                fill(batch)  # Its slots are freed before the devices get their copies.
+                for it in batch:
+                    it.group.finish()
 
     def _team(self, split: Split) -> tuple[int, ...]:
         return next(team for team in split.teams if self._ranks.rank in team)
