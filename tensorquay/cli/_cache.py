@@ -112,7 +112,7 @@ def _files(location: Location) -> Iterator[Location]:
         with closing(Source()) as source:
             entries = open_index(source, location).entries.values()
             yield from list(source._files)
-            yield from (piece.file for entry in entries for piece in entry.pieces)
+            yield from (file for it in entries for piece in it.pieces for file in piece.files)
     except errors.Error:
         if not listed:
             raise

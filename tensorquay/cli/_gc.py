@@ -26,8 +26,8 @@ from tensorquay.tensor_io._run.gc import Leftover, find_garbage
 def gc(url: str, older_than: str, delete: bool, as_json: bool) -> None:
     """Find what interrupted saves left under a folder.
 
-    That is shards that no index names, unfinished and replaced steps, temporary files and
-    unfinished multipart uploads.
+    That is shards and shared files that no index names, unfinished and replaced steps, temporary
+    files and unfinished multipart uploads.
     """
     # `parse_duration` reads "24" as seconds and "off" as 0. Either would delete far too much.
     if not (older_than == "0" or (older_than[-1:].isalpha() and any(map(str.isdigit, older_than)))):
@@ -39,15 +39,17 @@ def gc(url: str, older_than: str, delete: bool, as_json: bool) -> None:
     report: dict[str, list[dict[str, Any]]] = {"garbage": [], "recent": [], "problems": []}
     for findings in find_garbage(runtime.locate(url), before, None):
         problems = [findings.problem] if findings.problem else []
-        for leftover in findings.garbage:
-            if delete and not problems:
-                try:
-                    leftover.delete(None)
-                except Error as error:
-                    problems.append(error)
-            report["garbage"].append(
-                {**_describe(leftover, now), "deleted": delete and not problems}
-            )
+        deleted: dict[Leftover, bool] = {}
+        try:
+            for leftover, is_gone in findings.delete(None) if delete and not problems else ():
+                deleted[leftover] = is_gone
+        except Error as error:
+            problems.append(error)
+        report["garbage"] += [
+            {**_describe(leftover, now), "deleted": leftover in deleted}
+            for leftover in findings.garbage
+            if deleted.get(leftover, True)
+        ]
         report["recent"] += [_describe(leftover, now) for leftover in findings.recent]
         report["problems"] += [{"folder": str(findings.folder), "error": str(p)} for p in problems]
     if as_json:

@@ -11,9 +11,11 @@ from tensorquay.filesystems._folders.checkpoint_names import is_read_by_a_load
 from tensorquay.filesystems._folders.mirror_check import Findings, check_mirror
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._redaction import redact_url
+from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._model.progress import reporting
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
+from tensorquay.tensor_io._run.incremental.damage import affected_steps, naming
 from tensorquay.tensor_io._run.steps import Run
 from tensorquay.tensor_io._state.carried import first_few
 from tensorquay.tensor_io._tools.model_folder import pipeline_at
@@ -86,7 +88,9 @@ def _summary(findings: Findings, finite: bool) -> dict[str, Any]:
     return {"status": "unverified" if is_open else "ok", "message": message}
 
 
-def _results(url: str, finite: bool, *, in_mirror: bool = False) -> Iterator[dict[str, Any]]:
+def _results(
+    url: str, finite: bool, *, in_mirror: bool = False, in_run: bool = False
+) -> Iterator[dict[str, Any]]:
     """Yields the result for a checkpoint, or else one for each component or step in it."""
     try:
         pipeline = pipeline_at(runtime.locate(url), None)
@@ -106,13 +110,25 @@ def _results(url: str, finite: bool, *, in_mirror: bool = False) -> Iterator[dic
                 problem = failure
         for step in steps:
             if not step.is_folder_step:
-                yield from _results(step.folder.url, finite)
+                yield from _results(step.folder.url, finite, in_run=True)
             elif step.problem is not None:
                 yield {"url": redact_url(step.folder.url), **_describe(step.problem, url)}
             elif finite or not in_mirror:
                 yield from _verify(step.folder.url, finite)
         if not steps:
-            yield {"url": redact_url(url), **_describe(problem, url)}
+            result = {"url": redact_url(url), **_describe(problem, url)}
+            yield result if in_run else _with_affected_steps(result, problem, url)
+
+
+def _with_affected_steps(result: dict[str, Any], error: errors.Error, url: str) -> dict[str, Any]:
+    """For a step that was named alone. In a run, every step has a result of its own."""
+    if result["status"] != "damaged":
+        return result
+    step = runtime.locate(url)
+    run = Run((step.parent if step.name == PIECES_INDEX_NAME else step).parent, None)
+    if numbers := [it.number for it in affected_steps(run, error)]:
+        result |= {"message": f"{result['message']}. {naming(numbers)}", "affected_steps": numbers}
+    return result
 
 
 def _check(url: str, finite: bool) -> dict[str, Any]:

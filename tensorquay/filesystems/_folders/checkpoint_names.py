@@ -13,6 +13,10 @@ BUNDLE_DATA = re.compile(r"(.+)\.data-\d+-of-\d+", re.DOTALL)
 OUR_SHARD = re.compile(r"model-[0-9a-f]{16}(-[0-9]{5,})+\.safetensors")
 # A run has such a folder for each step. The suffix is for a copy of a step that is being replaced.
 STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old)?")
+# The steps of an incremental run keep their tensors in this folder beside them. A file's name has
+# the step, attempt and rank that wrote it, and a number. The first release's `gc` knows none of it.
+SHARED_FOLDER = "tensorquay-shared"
+SHARED_FILE = re.compile(r"[0-9]{8,200}-[0-9a-f]{16}-[0-9]+-[0-9]+\.(?:base|patch)")
 
 MANIFEST = "tensorquay.manifest.json"
 # Each of these may name any file in or below its folder. They are listed in the order of writing.

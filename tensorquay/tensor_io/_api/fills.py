@@ -18,6 +18,7 @@ from tensorquay.tensor_io._read.casts import Casts
 from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._read.materialize import LoadOptions
 from tensorquay.tensor_io._read.planner import ReadPlan
+from tensorquay.tensor_io._read.refresh import RefreshPlan
 from tensorquay.tensor_io._state.leaves import division_of, is_divided
 
 
@@ -52,9 +53,11 @@ class Target:
 class Fills:
     """Plans the reads of one tensor after another, and notes which memory each will fill."""
 
-    def __init__(self, source: Source, options: LoadOptions) -> None:
+    def __init__(self, source: Source, options: LoadOptions, since: int | None = None) -> None:
+        """`since` is the step that the tensors are said to hold."""
         self._source, self._options = source, options
-        self.plan, self.casts = ReadPlan(source), Casts()
+        self.plan = ReadPlan(source) if since is None else RefreshPlan(source, since)
+        self.casts = Casts()
         self._filled_from: dict[Hashable, tuple[str, Entry, Any, Shape]] = {}
         self.footprints: list[tuple[str, Footprint]] = []
         self.box_sizes: list[int] = []
@@ -79,7 +82,8 @@ class Fills:
         for start, box in target.boxes:
             destination = target.framework.destination(box)
             filled = self.casts.into(name, entry, destination, dtype)
-            self.plan.add(entry, filled, _ranges(start, box) if start else None)
+            add = self.plan.add_held if dtype == entry.dtype else self.plan.add
+            add(entry, filled, _ranges(start, box) if start else None)
             self.footprints.append((name, footprint_of(destination)))
             self.box_sizes.append(target.nbytes // len(target.boxes))
         if target.tie is not None:

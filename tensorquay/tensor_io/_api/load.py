@@ -1,7 +1,7 @@
 """`tq.load`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorquay.filesystems._core.runtime import Options
 from tensorquay.plugin_api._errors import AbortedError, InvalidArgumentError, NotFoundError
@@ -27,6 +27,13 @@ from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
 from tensorquay.tensor_io._state.building import Builder
 
 _MOST_LOADS = 5
+
+
+class Held(NamedTuple):
+    """What a manager passes as `into=`, for targets that hold one of its steps."""
+
+    targets: Any
+    step: int
 
 
 def load(
@@ -73,6 +80,7 @@ def load(
             whose columns they divide only once between them, with a collective.
         progress: True for a bar on a terminal, or a function of the bytes done and in all.
     """
+    into, since = into if type(into) is Held else (into, None)
     with failing_together(coordinator):
         options = LoadOptions(framework, device, dtype)
         if mmap and into is not None:
@@ -111,7 +119,7 @@ def load(
             url, verify=verify, dequantize=dequantize, storage_options=storage_options
         ) as checkpoint:
             source, mismatches = checkpoint._source, Mismatches()
-            chosen, fills = choose(checkpoint, operation, mismatches), Fills(source, options)
+            chosen, fills = choose(checkpoint, operation, mismatches), Fills(source, options, since)
             wanted, make = chosen.kinds, None
             given: dict[str, Any] = {}
             placements: dict[str, Placement] = {}

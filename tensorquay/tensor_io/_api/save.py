@@ -32,6 +32,9 @@ class PreparedSave:
     tensors: list[OutgoingTensor]
     annotations: Mapping[str, str]
 
+    def stage(self) -> None:
+        """Does nothing: the queue of background saves copies `tensors`."""
+
     def write(self, progress: ProgressOption = None) -> None:
         with reporting(progress, "save") as reporter:
             self.target.write(self.tensors, self.annotations, reporter)
@@ -44,15 +47,21 @@ Prepared: TypeAlias = PreparedSave | JointSave
 
 
 def prepare_save(
-    target: Target, state: Any, coordinator: Coordinator | None = None, replicas: str = "equal"
+    target: Target,
+    state: Any,
+    coordinator: Coordinator | None = None,
+    replicas: str = "equal",
+    joint: Callable[[Target, SplitState, Operation, str], JointSave] | None = None,
 ) -> Prepared:
-    """Makes this process's own checks, and waits for no other rank."""
+    """Makes this process's own checks, and waits for no other rank.
+
+    `joint` makes another kind of JointSave, which even a lone process then uses.
+    """
     operation = Operation(coordinator)
     try:
         check_replicas(replicas)
-        split = SplitState(
-            state, operation.rank, saves_alone=coordinator is None, format=target.record
-        )
+        is_alone = coordinator is None and joint is None
+        split = SplitState(state, operation.rank, saves_alone=is_alone, format=target.record)
         if coordinator is None and split.across_hosts:
             raise InvalidArgumentError(
                 f"other hosts have devices of {listed(split.across_hosts)}; save on every host, "
@@ -62,8 +71,8 @@ def prepare_save(
             )
         if coordinator is None and split.per_rank_trees:
             warn_of_lone_per_rank(target.location)
-        if coordinator is not None or split.has_pieces:
-            return JointSave(target, split, operation, replicas)
+        if not is_alone or split.has_pieces:
+            return (joint or JointSave)(target, split, operation, replicas)
     except BaseException as error:
         operation.end(error)
         raise
@@ -170,7 +179,7 @@ def start_in_background(
     queue: SaveQueue, prepared: Prepared, coordinator: Coordinator | None, write: Callable[[], None]
 ) -> Future[None]:
     try:
-        future = queue.start(prepared.target, coordinator, prepared.tensors, write)
+        future = queue.start(prepared.target, coordinator, prepared.tensors, write, prepared.stage)
     except BaseException as error:
         prepared.abandon(error)
         raise

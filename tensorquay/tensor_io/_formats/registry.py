@@ -4,6 +4,7 @@ from tensorquay.tensor_io._formats import (
     deepspeed,
     flax,
     gguf,
+    incremental,
     numpy,
     orbax,
     tensorflow,
@@ -51,6 +52,7 @@ _PIECES = Format(
 FORMATS = (
     _SAFETENSORS,
     SHARDED,
+    incremental.INCREMENTAL,
     _PIECES,
     torch.PYTORCH,
     numpy.NPY,

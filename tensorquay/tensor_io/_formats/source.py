@@ -44,6 +44,7 @@ class Source:
         self.partitions: dict[PieceKey, Taken] = {}
         self.is_strict = False
         """No value is handed out before it is checked, even if that costs a whole partition."""
+        self.has_patches = False
         self.unpacked = UnpackedStorages()
         self.explain_missing: Callable[[Location], Exception] | None = None
         """Gives the error for a file that the index names but that is not there."""

@@ -135,6 +135,9 @@ class _DeviceDestination:
         strides = tuple(step * itemsize for step in tensor.stride())
         return Footprint(tensor.device, tensor.data_ptr(), tuple(tensor.shape), strides, itemsize)
 
+    def __getitem__(self, box: Any) -> Array:
+        return _stage(self.tensor, box[:-1]).copy()  # The box ends in an ellipsis.
+
     def __setitem__(self, box: Any, values: Array) -> None:
         dtype = _TO_NUMPY[self.tensor.dtype]
         staged = _as_tensor(np.require(values, dtype, ["C", "A", "W"]))

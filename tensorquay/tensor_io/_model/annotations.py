@@ -19,6 +19,9 @@ from tensorquay.tensor_io._model.tree import tensor_refs
 FORMAT_VERSION = "1"
 """What a checkpoint is written as, unless its tree has nodes that only the newest version has."""
 _NEWEST_VERSION = "2"
+INCREMENTAL_VERSION = "3"
+"""Only the index of an incremental step has it, and lists its files under `SHARED_KEY`."""
+SHARED_KEY = "tensorquay.shared"
 VERSION_KEY = "tensorquay.version"
 _TREE_KEY = "tensorquay.tree"
 _ALIASES_KEY = "tensorquay.aliases"
@@ -58,11 +61,12 @@ def is_ours(metadata: Mapping[str, Any]) -> bool:
 def check_version(metadata: Mapping[str, Any], url: object) -> None:
     """Call this before any other check, since a newer version may store its checksums otherwise."""
     version = metadata.get(VERSION_KEY)
-    known = "0", FORMAT_VERSION, _NEWEST_VERSION
+    newest = INCREMENTAL_VERSION if SHARED_KEY in metadata else _NEWEST_VERSION
+    known = "0", FORMAT_VERSION, _NEWEST_VERSION, newest
     if isinstance(version, str) and version.isdecimal() and version not in known:
         raise UnimplementedError(
             f"it has format version {version:.20}, and this release reads up to version "
-            f"{_NEWEST_VERSION}; upgrade tensorquay",
+            f"{newest}; upgrade tensorquay",
             url=str(url),
             payload={"version": version},
         )

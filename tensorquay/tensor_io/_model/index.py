@@ -25,6 +25,27 @@ KINDS = (*FRAMEWORKS, "torch.parameter", "torch.frozen_parameter")
 """The sorts of object that a tensor can come back as. Each starts with its framework."""
 
 
+class Patch(NamedTuple):
+    """Where the changes are that one step made to a piece."""
+
+    file: Location
+    offset: int
+    nbytes: int
+    step: int
+
+
+class Chain(NamedTuple):
+    """How the values of a piece in an incremental run came about."""
+
+    hash: str
+    """Of the final values."""
+    first_step: int
+    """The step that stored the values which the first patch applies to."""
+    patches: tuple[Patch, ...]
+    applied: int
+    """The stored bytes already have this many of the patches, which only followers need."""
+
+
 @dataclass(slots=True, eq=False)
 class Piece:
     """The stored bytes of a tensor, or of one box of it.
@@ -69,6 +90,17 @@ class Piece:
     """
     is_partition: bool = False
     """Its CRC covers many tensors, so reading one does not fetch the rest to check it."""
+    chain: Chain | None = None
+
+    @property
+    def patches(self) -> tuple[Patch, ...]:
+        """What turns the stored bytes into the values, which `digests` are of."""
+        return self.chain.patches[self.chain.applied :] if self.chain else ()
+
+    @property
+    def files(self) -> tuple[Location, ...]:
+        """Those that a read needs."""
+        return self.file, *(patch.file for patch in self.patches)
 
     @property
     def key(self) -> PieceKey:

@@ -47,6 +47,7 @@ class JointSave:
         self._description = {
             "url": str(target.location).rstrip("/"),
             "replicas": replicas,
+            "kind of save": "plain",
             "metadata": target.metadata,
             "tree": compact_json(tree_codec.encode(split.tree)),
             "per_rank_trees": split.per_rank_trees,
@@ -56,6 +57,9 @@ class JointSave:
         self.tensors = list(dict.fromkeys(piece.values for piece in self._pieces))
         self._writer: FolderWriter | None = None
         """Set while this rank must delete shards if the save fails."""
+
+    def stage(self) -> None:
+        """Does nothing: the queue of background saves copies `tensors`."""
 
     def write(self, progress: ProgressOption = None) -> None:
         """Returns once the checkpoint is committed, or else raises on every rank."""

@@ -42,13 +42,14 @@ class _Tensor:
     ties: set[str | None] = field(default_factory=set)
 
 
-class _Piece(NamedTuple):
+class PlannedPiece(NamedTuple):
     name: str
+    box: Box
     nbytes: int
     holders: Holders
 
 
-class _Assigned(NamedTuple):
+class Assigned(NamedTuple):
     number: int
     nbytes: int
 
@@ -134,9 +135,9 @@ class Plan:
                 aliases[name] = tied_to
                 del self.types[name]
                 continue
-            bits = _bits(tensor.dtype)
+            bits = bits_of(tensor.dtype)
             for box, holders in tensor.holders.items():
-                pieces.append(_Piece(name, math.prod(box.shape) * bits // 8, holders))
+                pieces.append(PlannedPiece(name, box, math.prod(box.shape) * bits // 8, holders))
         self.annotations = annotations_for(_with_rank_values(tree, per_rank_trees), aliases)
         sizes = [piece.nbytes for piece in pieces]
         self.chunk_size = checksum_chunk or piece_chunk_size(sum(sizes), len(self.types))
@@ -146,7 +147,7 @@ class Plan:
             chunks=count_chunks(sizes, self.chunk_size),
         )
 
-        self._pieces = pieces
+        self.pieces = pieces
         self._copied = [piece for piece in pieces if len(piece.holders) > 1]
         self.compared: list[list[int]] = [[] for _ in per_rank_trees]
         """For each rank, the numbers of the pieces that other ranks have too."""
@@ -185,24 +186,24 @@ class Plan:
         """For each rank, the numbers of the pieces in each shard that it writes."""
         return [
             [[it.number for it in shard] for shard in batches(sorted(own), self._max_shard_size)]
-            for own in _spread(self._pieces, len(self.compared))
+            for own in spread(self.pieces, len(self.compared))
         ]
 
 
-def _bits(dtype: str) -> int:
+def bits_of(dtype: str) -> int:
     return dtypes.PACKED_BITS.get(dtype) or 8 * dtypes.BY_SAFETENSORS_NAME[dtype].itemsize
 
 
-def _spread(pieces: Sequence[_Piece], world_size: int) -> list[list[_Assigned]]:
+def spread(pieces: Sequence[PlannedPiece], world_size: int) -> list[list[Assigned]]:
     """Gives each piece to its least loaded holder: those with one holder first, then by size."""
     loads = [0] * world_size
-    assigned: list[list[_Assigned]] = [[] for _ in loads]
+    assigned: list[list[Assigned]] = [[] for _ in loads]
     copied = [piece for piece in pieces if len(piece.holders) > 1]
     copied.sort(key=attrgetter("nbytes"), reverse=True)
     for piece in [*(piece for piece in pieces if len(piece.holders) == 1), *copied]:
         rank, number = min(piece.holders, key=lambda holder: loads[holder[0]])
         loads[rank] += piece.nbytes
-        assigned[rank].append(_Assigned(number, piece.nbytes))
+        assigned[rank].append(Assigned(number, piece.nbytes))
     return assigned
 
 
@@ -218,8 +219,8 @@ def _with_rank_values(tree: Any, per_rank_trees: Sequence[Mapping[str, Any]]) ->
 def check_agreement(first: Mapping[str, Any], other: Mapping[str, Any], rank: int) -> None:
     """Compares the description of `rank` with that of rank 0."""
     takes_first = first["replicas"] == "first"
-    for option in ("url", "replicas") if takes_first else ("url", "replicas", "metadata"):
-        if first[option] != other[option]:
+    for option in ("url", "replicas", "kind of save", *([] if takes_first else ["metadata"])):
+        if first.get(option) != other.get(option):
             raise disagreement(
                 f"the {option} is {first[option]!r:.200} on rank 0 "
                 f"but {other[option]!r:.200} on rank {rank}; it must be the same",

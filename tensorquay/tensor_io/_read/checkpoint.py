@@ -80,6 +80,8 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
                     count = math.prod(piece.shape or entry.shape)
                     wanted = piece.offset + piece.first, count * entry.dtype.itemsize
                 self._source.file(piece.file).prefetch([wanted])
+                for patch in piece.patches:
+                    self._source.file(patch.file).prefetch([(patch.offset, patch.nbytes)])
 
     def verify(self, *, progress: ProgressOption = None) -> None:
         """Reads everything, in bounded memory. Raises if a checksum is wrong or there is none."""

@@ -27,7 +27,8 @@ class MappedFiles:
             return None
         piece = entry.pieces[0]
         offset = piece.offset + piece.first
-        if piece.decode or piece.swapped or not entry.nbytes or offset % dtype.alignment:
+        is_plain = not (piece.decode or piece.swapped or piece.patches)
+        if not is_plain or not entry.nbytes or offset % dtype.alignment:
             return None
         if piece.file not in self._mappings:
             self._mappings[piece.file] = self._map(piece.file)

@@ -19,6 +19,7 @@ from tensorquay.tensor_io._model.layout import Window, c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import raw_bytes, view_of
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.partitions import PartitionChecks
+from tensorquay.tensor_io._read.patching import with_patches
 from tensorquay.tensor_io._read.points import POINT_GAP, Points, deliver_decoded, point_runs
 from tensorquay.tensor_io._read.sharing import share_overlaps
 from tensorquay.tensor_io._read.spans import WIDEST_GAP, Span, SpanCrcs, fetch_spans, merge_spans
@@ -102,6 +103,9 @@ class ReadPlan:
             deliver = partial(_deliver_box, destination, window, slices)
             self._add_decoded(entry, piece, deliver, math.prod(window.shape) * window.itemsize)
 
+    add_held = add
+    """For a destination of the entry's dtype, whose present values another plan may use."""
+
     def add_points(
         self, entry: Entry, piece: Piece, corner: tuple[range, ...], points: Points, boxes: Array
     ) -> None:
@@ -130,6 +134,14 @@ class ReadPlan:
             span = Span(piece.offset + begin, end - begin, entry, piece, check, None, fill)
             self._spans_of(piece).append(span)
             self._note_widening(span, chunk, len(run.numbers), run.window.extent)
+
+    def add_bytes(
+        self, entry: Entry, piece: Piece, begin: int, end: int, take: Callable[[memoryview], None]
+    ) -> None:
+        """Gives `take` whole chunks of a piece, once they are checked."""
+        check = self._checksum_of(piece)
+        span = Span(piece.offset + begin, end - begin, entry, piece, check, None, take)
+        self._spans[piece.file].append(span)
 
     def add_check(self, entry: Entry) -> None:
         """Reads all of `entry` only to verify it."""
@@ -169,7 +181,10 @@ class ReadPlan:
             (file, chunk), counts = self._widenings.popitem()
             self._source.file(file)._cache().note_widening(chunk, *counts)
         progress = progress or Progress()
-        fetch_spans(self._source, requests, progress, bulk=bulk, looked_up=self._looked_up_bytes)
+        progress.expect(sum(request.nbytes for request in requests))
+        source = self._source
+        for batch in with_patches(source, requests) if source.has_patches else [requests]:
+            fetch_spans(source, batch, progress, bulk=bulk, looked_up=self._looked_up_bytes)
         for crcs in self._crcs:
             crcs.check(self._source)
         self._source.verified_pieces.update(self._crc_pieces)
@@ -197,7 +212,7 @@ class ReadPlan:
         may_overlap: bool = False,
     ) -> None:
         """Plans bytes that need no rearranging, cut where each span can be verified alone."""
-        checksum = piece.checksum if self._verify else None
+        checksum = self._checksum_of(piece)
         step = self._request_bytes
         spans = self._spans_of(piece) if may_overlap else self._spans[piece.file]
         if type(checksum) is Crc:
@@ -214,7 +229,7 @@ class ReadPlan:
     def _add_window(
         self, entry: Entry, piece: Piece, window: Window, destination: Destination
     ) -> None:
-        checksum = piece.checksum if self._verify else None
+        checksum = self._checksum_of(piece)
         chunk = checksum.chunk_size if isinstance(checksum, ChunkedXxh3) else 1
         is_whole = window.is_dense and (window.first, window.extent) == (0, piece.nbytes)
         is_whole_crc = isinstance(checksum, Crc) and is_whole
@@ -235,9 +250,13 @@ class ReadPlan:
             self._spans_of(piece).append(span)
             self._note_widening(span, chunk, 1, part.extent)
 
+    def _checksum_of(self, piece: Piece) -> Checksum | None:
+        """Patches apply to whole chunks, so even an unverified read of such a piece needs those."""
+        return piece.checksum if self._verify or piece.patches else None
+
     def _check_for_part(self, entry: Entry, piece: Piece) -> Checksum | None:
         """One CRC covers the whole piece, so its first part also reads and checks the rest."""
-        checksum = piece.checksum if self._verify else None
+        checksum = self._checksum_of(piece)
         if not isinstance(checksum, Crc):
             return checksum
         if not piece.is_partition and piece.key not in self._source.verified_pieces:

@@ -27,6 +27,7 @@ WIDEST_GAP = 128 << 10
 _MOST_CACHED_BYTES = 16 << 20  # A larger read is bulk: it goes around the cache.
 _MOST_BLOCK_WASTE = 4  # A default block holds this many default chunks.
 _LONGEST_REQUEST = 32 << 20
+_SHARED_HINT = "Other steps of the run may share these bytes"
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +60,8 @@ class Span:
     deliver: Callable[[memoryview], None] | None = None
     decoded_bytes: int = 0
     """The memory that `deliver` allocates, and frees again."""
+    patch: Callable[[memoryview], None] | None = None
+    """Changes the bytes on arrival, before they are checked."""
 
 
 @dataclass(slots=True, eq=False)
@@ -167,6 +170,8 @@ def _fetch(source: Source, request: Request, progress: Progress, bulk: bool) -> 
         if request.nbytes:
             source.file(request.file).readv(request.offset, buffers, bulk=bulk)
         for span, data in zip(spans, received, strict=True):
+            if span.patch is not None:
+                span.patch(data)
             if span.check is not None and not _passes(span, data):
                 raise _mismatch(source, span.entry, span.piece)
             if span.deliver is not None:
@@ -208,8 +213,9 @@ def _mismatch(source: Source, entry: Entry, piece: Piece) -> DataLossError:
             url=str(piece.file),
             payload={"tensor": entry.name},
         )
+    hint = _SHARED_HINT if piece.chain else REWRITE_HINT
     return DataLossError(
-        f"tensor {entry.name!r} does not match its checksum. {REWRITE_HINT}",
+        f"tensor {entry.name!r} does not match its checksum. {hint}",
         url=str(piece.file),
         payload={"tensor": entry.name},
     )

@@ -10,7 +10,7 @@ from tensorquay import fs
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._core.temporary import is_temporary_name
 from tensorquay.filesystems._folders import manifest
-from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
+from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.filesystems._plugins.local.plugin import arrival_ns
 from tensorquay.plugin_api import _warnings as warnings
@@ -26,15 +26,19 @@ from tensorquay.tensor_io._formats.folder.index import (
     shard_location,
 )
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._model.annotations import SHARED_KEY
 from tensorquay.tensor_io._run import removal, step_files
+from tensorquay.tensor_io._run.incremental import freeing
+from tensorquay.tensor_io._run.incremental.notes import NOTE
 from tensorquay.tensor_io._run.shards import Shards
 from tensorquay.tensor_io._run.steps import OUTAGES, Run
 
-_ATTEMPT = re.compile(r"\.?model-([0-9a-f]{16})-")  # It also matches a shard's temporary file.
+# It matches a shard, a shared file, and the temporary file of either.
+_ATTEMPT = re.compile(r"\.?(?:model|[0-9]+)-([0-9a-f]{16})-")
 
 
 class Leftover(NamedTuple):
-    kind: Literal["shard", "unfinished", "replaced", "temporary", "upload"]
+    kind: Literal["shard", "shared", "note", "unfinished", "replaced", "temporary", "upload"]
     location: Location
     size: int | None
     changed_ns: int | None
@@ -65,6 +69,16 @@ class FolderReport(NamedTuple):
     recent: tuple[Leftover, ...] = ()
     problem: Error | None = None
 
+    def delete(self, storage_options: Options) -> Iterator[tuple[Leftover, bool]]:
+        """Yields each item of the garbage, and whether it was deleted or is needed after all."""
+        shared = {it.location.name: it for it in self.garbage if it.kind == "shared"}
+        for leftover in self.garbage:
+            if leftover.kind != "shared":
+                leftover.delete(storage_options)
+                yield leftover, True
+        freed = freeing.free(Run(self.folder.parent, storage_options), shared)
+        yield from ((leftover, name in freed) for name, leftover in shared.items())
+
 
 def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Iterator[FolderReport]:
     """Reports on each folder, top down. Garbage is what arrived before `before_ns`."""
@@ -94,6 +108,9 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
                 folder.child(n) for n, stat in reversed(entries.items()) if stat.is_directory
             ]
             leftovers += (x for x in _leftover_files(folder, entries) if x.location not in named)
+            if folder.name == SHARED_FOLDER:
+                run = Run(folder.parent, storage_options)
+                leftovers += _shared_leftovers(run, entries, before_ns)
             committed = []
             # List again and read the indexes last, so that a commit made meanwhile is seen.
             for name in _index_names(_entries(folder, storage_options) if leftovers else entries):
@@ -204,6 +221,21 @@ def _leftover_files(folder: Location, entries: dict[str, FileStat]) -> Iterator[
             yield Leftover("temporary", folder.child(name), stat.size, arrival_ns(stat))
 
 
+def _shared_leftovers(run: Run, entries: dict[str, FileStat], before_ns: int) -> list[Leftover]:
+    """An old note is a dead process's, and protects nothing."""
+
+    def leftover(kind: Literal["shared", "note"], name: str) -> Leftover:
+        return Leftover(kind, run.shared.child(name), entries[name].size, arrival_ns(entries[name]))
+
+    notes = _by_age(
+        run.shared, [leftover("note", n) for n in entries if NOTE.fullmatch(n)], before_ns
+    )
+    dead = {note.location.name for note in notes.garbage}
+    run.folders()
+    unneeded = freeing.unneeded(run, {name: it for name, it in entries.items() if name not in dead})
+    return [*notes.garbage, *notes.recent, *(leftover("shared", n) for n in sorted(unneeded))]
+
+
 def _named_by(index: Location, storage_options: Options) -> tuple[set[Location], Shards]:
     """Any index counts: another tool's, or a copy that someone keeps under another name."""
     with closing(Source(storage_options)) as source:
@@ -212,7 +244,7 @@ def _named_by(index: Location, storage_options: Options) -> tuple[set[Location],
     names, weight_map = [*named_shards(document["metadata"])], document.get("weight_map")
     if isinstance(weight_map, dict):
         names += map(str, weight_map.values())
-    elif not names:
+    elif not names and SHARED_KEY not in document["metadata"]:
         raise DataLossError("the index names no shards", url=str(index))
     shards = Shards(index.parent, document["metadata"], storage_options)
     return {shard_location(index, name) for name in set(names)}, shards

@@ -12,7 +12,7 @@ from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._location import Url
-from tensorquay.tensor_io._api.load import load
+from tensorquay.tensor_io._api.load import Held, load
 from tensorquay.tensor_io._api.renaming import Rename
 from tensorquay.tensor_io._api.save import (
     Prepared,
@@ -32,6 +32,7 @@ from tensorquay.tensor_io._ranks.joint_save import JointSave
 from tensorquay.tensor_io._ranks.planning import check_replicas
 from tensorquay.tensor_io._run import replacement, rewinding
 from tensorquay.tensor_io._run.folder_save import FolderSave
+from tensorquay.tensor_io._run.incremental.save import DEFAULT_CHUNK_SIZE, History, IncrementalSave
 from tensorquay.tensor_io._run.local_folder import LocalFolder
 from tensorquay.tensor_io._run.resuming import Resumer, no_such_step
 from tensorquay.tensor_io._run.retention import Retention, whole_number
@@ -39,6 +40,7 @@ from tensorquay.tensor_io._run.step_readers import load_step, snapshot_step
 from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step, checked_metrics
 from tensorquay.tensor_io._run.upkeep import Upkeep
 from tensorquay.tensor_io._write.background import SaveQueue, finish_saves_under
+from tensorquay.tensor_io._write.host_copy import HostCopy
 from tensorquay.tensor_io._write.target import Target, checked_chunk
 
 _MOST_LOOKS = 5
@@ -53,6 +55,8 @@ class CheckpointManager:
         best_metric: The name, in a save's `metrics`, by which steps are ranked.
         best_mode: Whether the lowest or the highest value is the best.
         keep_best: How many of the best steps stay too.
+        incremental: Stores only what has changed since the last step, in a folder that the steps
+            share. It keeps one host copy of the state.
         coordinator: Makes this one rank's manager. Every rank then calls each save and load.
         replicas: Whether what several ranks hold under one name must be equal, or the first
             rank's copy is stored.
@@ -69,6 +73,7 @@ class CheckpointManager:
         keep_best: int = 1,
         max_shard_size: int | str = "5GB",
         checksum_chunk: int | str | None = None,
+        incremental: bool = False,
         coordinator: Coordinator | None = None,
         replicas: Literal["equal", "first"] = "equal",
         storage_options: Options = None,
@@ -89,6 +94,11 @@ class CheckpointManager:
         self._resumer = Resumer(self._run, coordinator)
         check_replicas(replicas)
         self._replicas = replicas
+        if not isinstance(incremental, bool):
+            problem = f"incremental must be True or False, not {incremental!r:.100}"
+            raise errors.InvalidArgumentError(problem)
+        copy = HostCopy(self._checksum_chunk or DEFAULT_CHUNK_SIZE)
+        self._history = History(self._run, copy, keep is not None) if incremental else None
 
     def save(
         self,
@@ -214,6 +224,8 @@ class CheckpointManager:
             number = whole_number("step", step, 0)
             self._queue.drain()
             rewinding.rewind(self._run, number, operation)
+        if self._history is not None:
+            self._history.last = None
 
     def load(
         self,
@@ -228,6 +240,7 @@ class CheckpointManager:
         dtype: Any = None,
         dequantize: bool = False,
         into: Any = None,
+        since: int | None = None,
         like: Any = None,
         strict: bool = True,
         mmap: bool = False,
@@ -238,9 +251,16 @@ class CheckpointManager:
 
         A damaged step is a DataLossError that names the last good one before it. With `fallback`,
         that one is loaded instead, with a warning, as it is for a step that cannot be read.
+
+        `since` is the step that `into` holds. Only what differs from it is then fetched, and the
+        result is right even if `into` held something else.
         """
         with failing_together(self._coordinator):
             wanted = None if step is None else whole_number("step", step, 0)
+            if since is not None and into is None:
+                raise errors.InvalidArgumentError("since= needs into=, which holds that step")
+            if since is not None:
+                into = Held(into, whole_number("since", since, 0))
         read = partial(
             load,
             subtree=subtree,
@@ -301,21 +321,23 @@ class CheckpointManager:
                 options,
                 self._checksum_chunk,
             )
-        prepared = prepare_save(target, state, self._coordinator, self._replicas)
+        joint = partial(IncrementalSave, self._history, number) if self._history else None
+        prepared = prepare_save(target, state, self._coordinator, self._replicas, joint)
         operation = prepared.operation if isinstance(prepared, JointSave) else None
         if metrics is not None:
             prepared.annotations = {**prepared.annotations, METRICS_KEY: compact_json(checked)}
 
         def write() -> None:
             try:
-                if self._is_rank_0:
-                    replacement.make_way_for_tensors(self._run, number, operation)
+                has_replaced = self._is_rank_0 and replacement.make_way_for_tensors(
+                    self._run, number, operation, incremental=joint is not None
+                )
             except BaseException as error:
                 prepared.abandon(error)
                 raise
             prepared.write(progress)
             if self._is_rank_0:
-                self._upkeep.after_save(number, checked)
+                self._upkeep.after_save(number, checked, has_replaced=has_replaced)
 
         return prepared, write
 
@@ -342,7 +364,7 @@ class CheckpointManager:
                 finally:
                     local.remove()
                 if self._is_rank_0:
-                    self._upkeep.after_save(number, checked)
+                    self._upkeep.after_save(number, checked, has_replaced=False)
 
             if not background:
                 self._queue.drain()

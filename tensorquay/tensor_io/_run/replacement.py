@@ -8,31 +8,60 @@ from contextlib import nullcontext, suppress
 
 from tensorquay.filesystems._folders import manifest, transfer
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, marks_checkpoint
-from tensorquay.filesystems._folders.contents import inside
+from tensorquay.filesystems._folders.contents import UNLISTABLE, inside
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.filesystems._folders.trees import each_by_size
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.tensor_io._formats.folder.commit import read_committed
+from tensorquay.tensor_io._formats.folder.index import INDEX_NAME, PIECES_INDEX_NAME
 from tensorquay.tensor_io._ranks.coordinator import Operation
 from tensorquay.tensor_io._run import removal, step_files
+from tensorquay.tensor_io._run.shards import Shards
+from tensorquay.tensor_io._run.shared_files import SharedFiles
 from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
 
 
-def make_way_for_tensors(run: Run, number: int, operation: Operation | None) -> None:
-    """A tensor step replaces another by itself, so only a folder step has to go."""
+def make_way_for_tensors(
+    run: Run, number: int, operation: Operation | None, *, incremental: bool
+) -> bool:
+    """A tensor step replaces one of its own kind by itself, so only another kind has to go.
+
+    Returns whether the step that is being replaced is an incremental one.
+    """
+    folder = run.step_folder(number)
+    with suppress(*UNLISTABLE, errors.FailedPreconditionError):  # The save reports these itself.
+        backend = run.at(folder)[0]
+        names = dict(backend.unless_absent(backend.get_children, folder.path) or ()).keys()
+        if not names & {manifest.NAME, PIECES_INDEX_NAME, *[INDEX_NAME] * incremental}:
+            return False
+    files = _files_of(run, number)
+    if isinstance(files, Shards if incremental else SharedFiles) or _is_folder_step(run, number):
+        with operation.staying_alive() if operation else nullcontext():
+            make_way(run, number)
+    return isinstance(files, SharedFiles)
+
+
+def _files_of(run: Run, number: int) -> object:
+    try:
+        step = run.find_in(run.step_folder(number), number)
+        return (contents := step and run.contents(step)) and contents.files
+    except OUTAGES:
+        raise
+    except errors.Error:
+        return None
+
+
+def _is_folder_step(run: Run, number: int) -> bool:
+    """An unfinished one counts."""
     try:
         found = step_files.read_manifest(run.at(run.step_folder(number)))
-        if found is None or found[0].step is None:
-            return
     except OUTAGES:
         raise
     except errors.Error:
         step = run.find_in(run.step_folder(number), number)
-        if step is None or not step.is_folder_step:
-            return
-    with operation.staying_alive() if operation else nullcontext():
-        make_way(run, number)
+        return step is not None and step.is_folder_step
+    return found is not None and found[0].step is not None
 
 
 def make_way(run: Run, number: int) -> None:

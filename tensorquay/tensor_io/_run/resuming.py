@@ -11,6 +11,7 @@ from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.index import OUR_SHARD
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
+from tensorquay.tensor_io._run.incremental.damage import affected_steps, naming
 from tensorquay.tensor_io._run.step_readers import PASSING, problem_with
 from tensorquay.tensor_io._run.steps import Run, Step
 
@@ -96,6 +97,8 @@ class Resumer:
             damage = error
         good = self._choose(partial(self._last_good_before, number, is_damaged))
         problem = f"step {number} {'is damaged' if is_damaged else 'cannot be read'} ({damage})"
+        affected = self._decide(partial(self._note_affected, damage)) if is_damaged else []
+        problem += f". {naming(affected)}" if affected else ""
         if good is not None and fallback:
             warnings.warn(f"{problem}; loading step {good.number} instead", stacklevel=3)
             return read(good)
@@ -104,11 +107,16 @@ class Resumer:
         advice = "There is no good step before it"
         if good is not None:
             advice = f"The last good step is {good.number}: load that, or pass fallback=True"
-        raise errors.DataLossError(
-            f"{problem}. {advice}",
-            url=str(run.folder),
-            payload={**damage.payload, "step": number, "last_good_step": good and good.number},
-        ) from damage
+        payload = {**damage.payload, "step": number, "last_good_step": good and good.number}
+        payload |= {"affected_steps": affected} if affected else {}
+        message = f"{problem}. {advice}"
+        raise errors.DataLossError(message, url=str(run.folder), payload=payload) from damage
+
+    def _note_affected(self, damage: errors.Error, operation: Operation) -> list[int]:
+        with operation.staying_alive():
+            for step in (steps := affected_steps(self._run, damage)):
+                self._run.note_damage(step)
+        return [step.number for step in steps]
 
     def _decide(self, decide: Callable[[Operation], Any]) -> Any:
         """Calls `decide` on rank 0, and returns its answer on every rank."""

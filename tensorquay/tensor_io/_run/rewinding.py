@@ -4,6 +4,7 @@ from tensorquay.plugin_api import _errors as errors
 from tensorquay.tensor_io._formats.folder.commit import read_committed
 from tensorquay.tensor_io._ranks.coordinator import Operation, disagreement
 from tensorquay.tensor_io._run import removal
+from tensorquay.tensor_io._run.incremental.freeing import free_unneeded
 from tensorquay.tensor_io._run.resuming import no_such_step
 from tensorquay.tensor_io._run.step_readers import problem_with
 from tensorquay.tensor_io._run.steps import OUTAGES, Run
@@ -49,6 +50,9 @@ def _rewind(run: Run, number: int, operation: Operation) -> bool:
             if higher in run.old_copies:
                 removal.clear(run, run.old_copy(higher), higher)
             removal.clear(run, run.step_folder(higher), higher)
+    if run.shared.name in run.children:
+        with operation.staying_alive():
+            free_unneeded(run)
     return True
 
 

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._folders import manifest
-from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
+from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest import Manifest
 from tensorquay.filesystems._folders.manifest_check import FolderCheck
 from tensorquay.filesystems._folders.transfer import Endpoint
@@ -25,9 +26,11 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.commit import read_committed
 from tensorquay.tensor_io._formats.folder.index import INDEX_NAME, PIECES_INDEX_NAME
+from tensorquay.tensor_io._model.annotations import SHARED_KEY
 from tensorquay.tensor_io._model.index import METRICS_KEY
 from tensorquay.tensor_io._run import step_files
 from tensorquay.tensor_io._run.shards import Shards, list_shards
+from tensorquay.tensor_io._run.shared_files import SharedFiles
 from tensorquay.tensor_io._run.step_files import ListedFiles
 
 T = TypeVar("T")
@@ -77,7 +80,7 @@ class Contents(NamedTuple):
     """What a step's index or manifest says."""
 
     metrics: dict[str, float]
-    files: Shards | ListedFiles
+    files: Shards | SharedFiles | ListedFiles
     nbytes: int | None
 
 
@@ -108,6 +111,11 @@ def _decode_metrics(stored: Any) -> dict[str, float] | None:
         return None
 
 
+def _may_be_folder(backend: Backend, stat: FileStat | None) -> bool:
+    """A listing shows a symbolic link as a file."""
+    return stat is None or stat.is_directory or backend.capabilities.real_directories
+
+
 class Run:
     """A folder of steps. Every call asks the storage, so it sees what other processes did."""
 
@@ -119,6 +127,13 @@ class Run:
         self._tensor_steps: dict[int, Step] = {}
         self.old_copies: set[int] = set()
         """The steps that had a folder `step-N.old` in the last listing."""
+        self.shared = folder.child(SHARED_FOLDER)
+        self.children: list[str] = []
+        """Every folder, or link, in the last listing."""
+        self.shared_names: dict[str, frozenset[str]] = {}
+        """The shared files that the index in each of those named, when it was last read."""
+        self.is_in_doubt = False
+        """Damage was found, so the next incremental save verifies what it builds on."""
 
     def step_folder(self, number: int) -> Location:
         return self.folder.child(f"step-{number:08}")
@@ -135,7 +150,10 @@ class Run:
         try:
             children = backend.get_children(self.folder.path)
         except errors.NotFoundError:
-            return {}
+            children = []
+        self.children = [name for name, stat in children if _may_be_folder(backend, stat)]
+        known = self.shared_names
+        self.shared_names = {name: known[name] for name in self.children if name in known}
         matches = [(m, stat) for name, stat in children if (m := STEP_FOLDER.fullmatch(name))]
         copies = {int(match[1]): stat for match, stat in matches if match[2]}
         self.old_copies = set(copies)
@@ -240,8 +258,11 @@ class Run:
             return None
         if metrics is None:
             return None
-        shards = Shards(step.index_file.parent, committed.metadata, self.storage_options)
-        contents = Contents(metrics, shards, committed.metadata.get("total_size"))
+        metadata, options = committed.metadata, self.storage_options
+        stored: Shards | SharedFiles = Shards(step.folder, metadata, options)
+        if SHARED_KEY in metadata:
+            stored = SharedFiles(step.index_file, metadata, options)
+        contents = Contents(metrics, stored, metadata.get("total_size"))
         self._contents[step.number] = step, contents
         return contents
 
@@ -253,12 +274,15 @@ class Run:
         return contents.files.are_whole()
 
     def note_damage(self, step: Step) -> None:
+        self.is_in_doubt = True
         with suppress(errors.Error):  # The damage is the error to report.
             self._damaged[step] = self._stored_files(step)
 
     def forget(self, number: int) -> None:
         self._contents.pop(number, None)
         self._tensor_steps.pop(number, None)
+        for folder in (self.step_folder(number), self.old_copy(number)):
+            self.shared_names[folder.name] = frozenset()
 
     def map(self, function: Callable[[Any], T], items: list[Any]) -> list[T]:
         backend = runtime.backend(self.folder.scheme, self.storage_options)
@@ -267,6 +291,8 @@ class Run:
     def _stored_files(self, step: Step) -> dict[str, FileStat]:
         if step.is_folder_step:
             return step_files.list_files(self.at(step.folder))
+        if (contents := self.contents(step)) and isinstance(contents.files, SharedFiles):
+            return contents.files.stats()
         return list_shards(step.folder, self.storage_options)
 
     def _list(self, committed_among: Callable[[list[int]], list[Step]]) -> list[Step]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import Error
+from tensorquay.tensor_io._run.incremental.freeing import free_unneeded
 from tensorquay.tensor_io._run.pruning import Pruner
 from tensorquay.tensor_io._run.replacement import drop_old_copy
 from tensorquay.tensor_io._run.retention import Retention
@@ -22,7 +23,8 @@ class Upkeep:
         self._settled: set[Hashable] = set()
         """The subjects that need no further warning."""
 
-    def after_save(self, saved: int, metrics: Collection[str]) -> None:
+    def after_save(self, saved: int, metrics: Collection[str], *, has_replaced: bool) -> None:
+        """`has_replaced` says that an incremental step of this number was there before."""
         drop_old_copy(self._run, saved)
         previous, self._previous = self._previous, saved
         if self._retention.best_metric in (None, *metrics):
@@ -30,12 +32,14 @@ class Upkeep:
         # A first save without any metrics is usual: nothing has been evaluated yet.
         doubts_metric = "metric" not in self._settled and (bool(metrics) or previous is not None)
         doubts_order = "order" not in self._settled and (previous is None or saved < previous)
-        if self._retention.keep is None and not doubts_metric and not doubts_order:
+        if self._retention.keep is None and not (doubts_metric or doubts_order or has_replaced):
             return
         try:
             folders = self._run.folders()
             drop_old_copy(self._run, saved)  # The listing may show one that a killed save has left.
             failures, unreadable = self._pruner.prune(saved, folders)
+            if self._retention.keep is not None or has_replaced:
+                failures += self._free_shared_files(saved)
         except Error as error:
             folders, failures, unreadable = {}, [error], {}
         if failures and self._retention.keep is not None:
@@ -66,6 +70,15 @@ class Upkeep:
             )
         if doubts_metric:
             self._settled.add("metric")
+
+    def _free_shared_files(self, saved: int) -> list[Error]:
+        self._run.shared_names.pop(self._run.step_folder(saved).name, None)
+        try:
+            if self._run.shared.name in self._run.children:
+                free_unneeded(self._run)
+        except Error as error:
+            return [error]
+        return []
 
     def _latest_above(self, saved: int, numbers: list[int]) -> int | None:
         later = [number for number in reversed(numbers) if number > saved]

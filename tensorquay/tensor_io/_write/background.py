@@ -75,12 +75,17 @@ class SaveQueue:
         coordinator: object,
         tensors: Sequence[OutgoingTensor],
         write: Callable[[], None],
+        stage: Callable[[], None] = lambda: None,
     ) -> Future[None]:
-        """Waits for its turn, snapshots `tensors`, and leaves `write` to a thread."""
+        """Waits for its turn, snapshots `tensors`, and leaves `write` to a thread.
+
+        A save that keeps a copy of its own makes it in `stage`, and has no `tensors`.
+        """
         save = _Save(target, coordinator)
         with self._starting:
             self.drain(target, coordinator)
             memory = snapshot(tensors, self._spare.pop() if self._spare else None)
+            stage()
             self.drain(target, coordinator)  # A signal handler may have begun a save meanwhile.
 
             def write_and_release() -> None:

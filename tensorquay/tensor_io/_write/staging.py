@@ -42,7 +42,7 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mma
     """
     sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
     if memory is None or len(memory) < sum(sizes):
-        memory = _allocate(sum(sizes))
+        memory = allocate(sum(sizes))
     whole = np.frombuffer(memory, np.uint8)
     arrays, copies, offset = [], [], 0
     for tensor, size in zip(tensors, sizes, strict=True):
@@ -58,7 +58,7 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mma
     # in memory stay side by side, since its source may hold a temporary file until the last one.
     copies.sort(key=lambda it: -(it.tensor if callable(it.tensor.source) else it).nbytes)
     tasks = [partial(_copy, batch) for batch in batches(copies, STAGING_BYTES)]
-    runtime.workers.run_all(tasks, _thread_count(tensors))
+    runtime.workers.run_all(tasks, thread_count(tensors))
     for tensor, staged in zip(tensors, arrays, strict=True):
         tensor.source = staged
     return memory
@@ -70,19 +70,19 @@ def _copy(batch: Sequence[_Copy]) -> None:
         np.copyto(view_of(staged, box), source(box) if callable(source) else view_of(source, box))
 
 
-def _thread_count(tensors: Sequence[OutgoingTensor]) -> int:
+def thread_count(tensors: Sequence[OutgoingTensor]) -> int:
     most = min(os.cpu_count() or 1, _MOST_THREADS)
     if any(callable(tensor.source) for tensor in tensors):  # Each thread holds one box in memory.
         return max(1, min(most, runtime.settings.io.max_buffer_bytes // STAGING_BYTES))
     return most
 
 
-def _allocate(nbytes: int) -> mmap.mmap:
+def allocate(nbytes: int) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as cause:
         raise ResourceExhaustedError(
-            f"there is no memory for a snapshot of {nbytes} bytes; `save` needs none"
+            f"there is no memory for a snapshot of {nbytes} bytes; a plain `save` needs none"
         ) from cause
     if sys.platform == "linux":
         # If a forked data loader shared these pages, the next snapshot would copy each again.

@@ -4,7 +4,8 @@ The index has every offset and checksum, so a reader opens only the shards that 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import add, attrgetter, gt
 from typing import Any, NamedTuple
@@ -36,19 +37,24 @@ def probe_index(
 ) -> CheckpointIndex | None:
     if TENSORS_KEY not in document or not is_ours(document["metadata"]):
         return None
-    try:
+
+    def add_to_shard(piece: Piece, number: int, rest: Sequence[Any]) -> None:
+        if rest:
+            raise ValueError("a piece has too many items")
+        shards[number].pieces.append(piece)
+
+    with parsing_index(location):
         records, tensors = document["metadata"][SHARDS_KEY], document[TENSORS_KEY]
         TENSOR_COUNT.check(len(tensors), location)
         shards = [_Shard(shard_location(location, r["file"]), r, []) for r in records]
-        entries = {name: _entry(name, fields, shards, location) for name, fields in tensors.items()}
+        files = [shard.location for shard in shards]
+        entries = {
+            name: tiled_entry(name, fields, files, add_to_shard, location)
+            for name, fields in tensors.items()
+        }
         sizes = {shard.location: _checked_size(shard) for shard in shards}
         if len(sizes) != len(shards):
             raise ValueError("it lists a shard twice")
-    except Error:
-        raise
-    except (ValueError, TypeError, KeyError, IndexError, AttributeError) as cause:
-        reason = cause if type(cause) is ValueError else f"{cause!r:.200}"
-        raise DataLossError(f"the index is invalid: {reason}", url=str(location)) from cause
     if source.verify:
         for _, record, pieces in shards:
             chunk_size, digests = record.get("chunk_size"), record.get("checksums")
@@ -60,18 +66,37 @@ def probe_index(
     return CheckpointIndex(FORMAT, entries, metadata, check_containers=check)
 
 
-def _entry(name: str, fields: Mapping[str, Any], shards: list[_Shard], url: Location) -> Entry:
+@contextmanager
+def parsing_index(location: Location) -> Iterator[None]:
+    """Reports a document of the wrong shape as damage."""
+    try:
+        yield
+    except Error:
+        raise
+    except (ValueError, TypeError, KeyError, IndexError, AttributeError) as cause:
+        reason = cause if type(cause) is ValueError else f"{cause!r:.200}"
+        raise DataLossError(f"the index is invalid: {reason}", url=str(location)) from cause
+
+
+def tiled_entry(
+    name: str,
+    fields: Mapping[str, Any],
+    files: Sequence[Location],
+    note: Callable[[Piece, int, Sequence[Any]], None],
+    url: Location,
+) -> Entry:
+    """`note` gets each piece, the number of its file, and any further items of its row."""
     whole = safetensors.tensor_type(name, fields["dtype"], fields["shape"], url)
     shape = tuple(fields["shape"])
     boxes, pieces = [], []
-    for shard, offset, start, sizes in fields["pieces"]:
+    for shard, offset, start, sizes, *rest in fields["pieces"]:
         box, numbers = Box(tuple(start), tuple(sizes)), (shard, offset, *start, *sizes)
         if set(map(type, numbers)) != {int} or min(numbers) < 0:
             raise ValueError(f"a piece of tensor {name!r:.200} has a negative or inexact number")
         ends = map(add, start, sizes)
         if not len(start) == len(sizes) == len(shape) or any(map(gt, ends, shape)):
             raise ValueError(f"a piece of tensor {name!r:.200} lies outside it")
-        piece = Piece(shards[shard].location, offset, whole.nbytes)
+        piece = Piece(files[shard], offset, whole.nbytes)
         if box.shape != shape:
             piece.nbytes = math.prod(sizes) * whole.dtype.itemsize
             piece.start, piece.shape = box
@@ -79,7 +104,7 @@ def _entry(name: str, fields: Mapping[str, Any], shards: list[_Shard], url: Loca
                 raise ValueError(f"tensor {name!r:.200} has an empty or sub-byte piece")
         boxes.append(box)
         pieces.append(piece)
-        shards[shard].pieces.append(piece)
+        note(piece, shard, rest)
     if not pieces:
         raise ValueError(f"tensor {name!r:.200} has no pieces")
     if flaw := find_flaw(shape, boxes):

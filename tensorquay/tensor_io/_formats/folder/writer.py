@@ -88,6 +88,11 @@ def check_index_size(
     INDEX_BYTES.check(size, url)
 
 
+def most_parallel(file_bytes: int, most: int) -> int:
+    """A large file is uploaded in parallel parts anyway, and may take the whole budget."""
+    return max(1, min(runtime.settings.io.max_buffer_bytes // (2 * file_bytes + 1), most))
+
+
 class FolderWriter:
     """One attempt to replace a folder's checkpoint. An error in a `with` block abandons it."""
 
@@ -142,9 +147,7 @@ class FolderWriter:
             partial(self._write_shard, file, shard, nbytes, checksum, advance)
             for (file, shard), nbytes in zip(shards.items(), sizes, strict=True)
         ]
-        # A large shard is uploaded in parallel parts anyway, and may take the whole budget.
-        affordable = runtime.settings.io.max_buffer_bytes // (2 * max(sizes, default=0) + 1)
-        most = max(1, min(affordable, _MOST_PARALLEL_SHARDS))
+        most = most_parallel(max(sizes, default=0), _MOST_PARALLEL_SHARDS)
         self.written += runtime.workers.run_all(tasks, most)
 
     def adopt(self, shards: Iterable[Sequence[Any]]) -> None:
@@ -155,14 +158,7 @@ class FolderWriter:
 
     def commit(self, annotations: Mapping[str, str], types: TensorTypes | None = None) -> None:
         """Publishes the index. `types` is for the shards of ranks, and sets the tensors' order."""
-        metadata = {
-            VERSION_KEY: FORMAT_VERSION,
-            index_format.ATTEMPT_KEY: self._commit.attempt,
-            "total_size": sum(shard.nbytes for shard in self.written),
-            index_format.USER_METADATA_KEY: self._metadata,
-            **annotations,
-            index_format.SHARDS_KEY: [shard.record for shard in self.written],
-        }
+        metadata = self._index_metadata(annotations)
         if self._has_pieces:
             self._commit.run({"metadata": metadata, TENSORS_KEY: self._tensor_table(types or {})})
         else:
@@ -181,6 +177,16 @@ class FolderWriter:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self.abandon()
+
+    def _index_metadata(self, annotations: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            VERSION_KEY: FORMAT_VERSION,
+            index_format.ATTEMPT_KEY: self._commit.attempt,
+            "total_size": sum(shard.nbytes for shard in self.written),
+            index_format.USER_METADATA_KEY: self._metadata,
+            **annotations,
+            index_format.SHARDS_KEY: [shard.record for shard in self.written],
+        }
 
     def _write_shard(
         self,

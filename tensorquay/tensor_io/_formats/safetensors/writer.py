@@ -148,11 +148,11 @@ def _write(
     size = 8 + len(header) + sum(tensor.nbytes for tensor in tensors)
     with open_writable(location.url, size_hint=size, storage_options=storage_options) as file:
         file.append(len(header).to_bytes(8, "little") + header)
-        _append_gathered(file, buffers, advance)
+        append_gathered(file, buffers, advance)
     return size
 
 
-def _append_gathered(
+def append_gathered(
     file: WritableFile, buffers: Iterator[memoryview], advance: Callable[[int], None]
 ) -> None:
     """Joins small tensors, so that the calls to the plugin grow with bytes and not tensors."""

@@ -1,0 +1,102 @@
+"""Finds the shared files that no step names, and deletes them. See the package's invariants."""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+
+from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE, SHARED_FOLDER, STEP_FOLDER
+from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
+from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api._tables import FileStat
+from tensorquay.tensor_io._formats.folder.commit import delete_files
+from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
+from tensorquay.tensor_io._formats.incremental.index import written_by
+from tensorquay.tensor_io._run.incremental import notes
+from tensorquay.tensor_io._run.shared_files import SharedFiles
+from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
+
+
+def free_unneeded(run: Run) -> None:
+    """After steps were deleted or replaced. It also finishes what a killed process began."""
+    listing = notes.list_shared(run)
+    free(run, unneeded(run, listing))
+    for note in notes.notes_among(listing, notes.CONDEMNATION):
+        # While one of its files is there, its author may be about to delete that.
+        if listing.keys().isdisjoint(notes.read_note(run, note, listing)):
+            _delete(run, [note])
+
+
+def unneeded(run: Run, listing: Mapping[str, FileStat]) -> set[str]:
+    """A suggestion for `free`. It believes what earlier calls saw, which can only keep a file."""
+    names = set(filter(SHARED_FILE.fullmatch, listing))
+    names = names.difference(*run.shared_names.values())
+    if names:
+        names -= notes.covered(run, notes.notes_among(listing, notes.CLAIM), names)
+    return _unnamed(run, names, afresh=False)
+
+
+def free(run: Run, names: Collection[str]) -> set[str]:
+    """Deletes those of these files that nothing names or claims, and gives their names."""
+    if not names:
+        return set()
+    note = f"{os.urandom(8).hex()}.{notes.CONDEMNATION}"
+    notes.write_note(run, note, names)
+    claims = notes.notes_among(notes.list_shared(run), notes.CLAIM)
+    doomed = _unnamed(run, set(names) - notes.covered(run, claims, names), afresh=True)
+    _delete(run, doomed)
+    _delete(run, [note])  # After a failure it stays, since a deletion may still be on its way.
+    return doomed
+
+
+def _delete(run: Run, names: Collection[str]) -> None:
+    files = [run.at(run.shared.child(name)) for name in names if SHARED_FILE.fullmatch(name)]
+    with keeping_manifests(files, deleting=True):
+        if failures := delete_files(run.shared, sorted(names), run.storage_options):
+            raise failures[0]
+
+
+def _unnamed(run: Run, names: set[str], *, afresh: bool) -> set[str]:
+    """Any folder beside the shared one counts, since a user may keep a step under another name."""
+    if not names:
+        return names
+    if afresh:
+        run.folders()
+    oldest = min(written_by(name)[0] for name in names)
+    folders = [
+        folder
+        for folder in run.children
+        if folder != SHARED_FOLDER
+        and (folder not in run.shared_names or (afresh and _number_of(folder) >= oldest))
+    ]
+    found = run.map(lambda folder: _named_in(run, folder), folders)
+    for folder, named in zip(folders, found, strict=True):
+        if named is None:
+            names = {name for name in names if written_by(name)[0] > _number_of(folder)}
+        else:
+            run.shared_names[folder] = named
+            names = names - named
+    return names
+
+
+def _number_of(folder: str) -> float:
+    return int(found[1]) if (found := STEP_FOLDER.fullmatch(folder)) else math.inf
+
+
+def _named_in(run: Run, folder: str) -> frozenset[str] | None:
+    """None if the folder has an index that cannot be read."""
+    backend, index = run.at(run.folder.child(folder).child(PIECES_INDEX_NAME))
+    found = STEP_FOLDER.fullmatch(folder)
+    stat = None
+    try:
+        if stat := backend.unless_absent(backend.stat, index.path):
+            if contents := run.contents(Step(int(found[1]) if found else -1, index, stat)):
+                files = contents.files
+                return files.named if isinstance(files, SharedFiles) else frozenset()
+            if backend.find(index.path):
+                return None
+    except OUTAGES:
+        raise
+    except errors.Error:
+        return None if found or stat else frozenset()  # A closed folder of the user's is no step.
+    # A step that is being saved again may have moved since the listing.
+    return _named_in(run, f"{folder}.old") if found and not found[2] else frozenset()

@@ -1,0 +1,55 @@
+"""Claims and condemnations: small files in the shared folder that list names of its other files."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from contextlib import closing
+
+from tensorquay.filesystems._files.writable import open_writable
+from tensorquay.filesystems._folders.listing import scan
+from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api._tables import FileStat
+from tensorquay.tensor_io._formats.incremental.index import written_by
+from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._model.annotations import compact_json
+from tensorquay.tensor_io._model.limits import INDEX_BYTES
+from tensorquay.tensor_io._run.steps import Run
+
+CLAIM, CONDEMNATION = "claim", "condemned"
+NOTE = re.compile(rf"([0-9a-f]{{16}})\.({CLAIM}|{CONDEMNATION})")
+
+
+def list_shared(run: Run) -> dict[str, FileStat]:
+    try:
+        return scan(*run.at(run.shared))
+    except errors.NotFoundError:
+        return {}
+
+
+def write_note(run: Run, note: str, names: Iterable[str]) -> None:
+    text = compact_json(sorted(names)).encode()
+    url, options = run.shared.child(note).url, run.storage_options
+    with open_writable(url, size_hint=len(text), storage_options=options) as file:
+        file.append(text)
+
+
+def notes_among(listing: Iterable[str], kind: str) -> list[str]:
+    return [name for name in listing if (found := NOTE.fullmatch(name)) and found[2] == kind]
+
+
+def covered(run: Run, notes: Collection[str], names: Collection[str]) -> set[str]:
+    """Those of `names` that the notes list. A claim also covers all that its own save writes."""
+    attempts = {note.partition(".")[0] for note in notes}
+    listed = set().union(*run.map(lambda note: read_note(run, note, names), list(notes)))
+    return {name for name in names if name in listed or written_by(name)[1] in attempts}
+
+
+def read_note(run: Run, note: str, if_damaged: Collection[str]) -> Collection[str]:
+    """A note that has been withdrawn lists nothing."""
+    with closing(Source(run.storage_options)) as source:
+        try:
+            return set(json.loads(source.read_start(run.shared.child(note), INDEX_BYTES.most)))
+        except (errors.NotFoundError, errors.AbortedError):
+            return ()
+        except (ValueError, TypeError, RecursionError):
+            return if_damaged

@@ -1,0 +1,157 @@
+"""One rank's side of an incremental save.
+
+Every rank brings its host copy up to date, and offers rank 0 each piece's hash and patch. Rank 0
+compares these with the baseline, and tells each rank which bases and patches to write.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorquay.tensor_io._formats.folder.writer import check_index_size
+from tensorquay.tensor_io._formats.incremental import patches as codec
+from tensorquay.tensor_io._formats.incremental.index import CHUNK_SIZE_KEY
+from tensorquay.tensor_io._model.checksums import count_chunks
+from tensorquay.tensor_io._model.progress import Progress, ProgressOption
+from tensorquay.tensor_io._ranks.coordinator import Operation
+from tensorquay.tensor_io._ranks.joint_save import JointSave
+from tensorquay.tensor_io._ranks.planning import Plan
+from tensorquay.tensor_io._run.incremental import choices
+from tensorquay.tensor_io._run.incremental.baseline import Baseline, PieceId, find_baseline
+from tensorquay.tensor_io._run.incremental.choices import Choice, Layout, Offer
+from tensorquay.tensor_io._run.incremental.writer import StepWriter
+from tensorquay.tensor_io._run.steps import Run
+from tensorquay.tensor_io._state.split import SplitState
+from tensorquay.tensor_io._write.host_copy import Change, HostCopy
+from tensorquay.tensor_io._write.target import Target
+
+DEFAULT_CHUNK_SIZE = 256 << 10
+"""It cannot follow the state's size, since a chain of patches has one chunk size throughout."""
+
+
+@dataclass(eq=False)
+class History:
+    """What a manager carries from one incremental save to the next."""
+
+    run: Run
+    host_copy: HostCopy
+    frees_files: bool
+    """Without retention no file is ever freed, so storing a piece anew would free nothing."""
+    last: Baseline | None = None
+
+    def baseline_for(self, number: int) -> Baseline | None:
+        """This manager's last step is best even beside another writer: the host copy holds it."""
+        found = self.last
+        if found is None or found.number > number:
+            found = find_baseline(self.run, number)
+        return found if found and found.chunk_size == self.host_copy.chunk_size else None
+
+
+class IncrementalSave(JointSave):
+    def __init__(
+        self,
+        history: History,
+        number: int,
+        target: Target,
+        split: SplitState,
+        operation: Operation,
+        replicas: str,
+    ) -> None:
+        self._chunk_size = history.host_copy.chunk_size
+        super().__init__(
+            replace(target, checksum_chunk=self._chunk_size), split, operation, replicas
+        )
+        self._history, self._number = history, number
+        self._description["kind of save"] = f"incremental, in chunks of {self._chunk_size} bytes"
+        self._keys: dict[object, Hashable] = {}
+        """For each tensor, what its host copy is kept under. Tied pieces share one."""
+        for name, start, values in self._pieces:
+            self._keys.setdefault(values, (name, start, values.shape, values.dtype))
+        self._unstaged, self.tensors = {self._keys[it]: it for it in self.tensors}, []
+        self._changes: dict[Hashable, Change] | None = None
+        self._step_writer = StepWriter(history.run, number, target.metadata)
+
+    def stage(self) -> None:
+        if self._changes is None:
+            with self.operation.staying_alive():
+                self._changes = self._history.host_copy.update(self._unstaged)
+
+    def write(self, progress: ProgressOption = None) -> None:
+        try:
+            super().write(progress)
+        finally:
+            if self._changes is not None:
+                self._history.host_copy.give_back(self._changes)
+
+    def _run(self, progress: Progress) -> None:
+        self.stage()
+        changes = map(self._change_of, range(len(self._pieces)))
+        self._send(
+            "offers", [(c.copy.hash, c.old_hash, codec.patch_size(c.frames)) for c in changes]
+        )
+        super()._run(progress)
+
+    def _change_of(self, position: int) -> Change:
+        assert self._changes is not None
+        return self._changes[self._keys[self._pieces[position].values]]
+
+    def _assign_shards(self, plan: Plan, key: str) -> None:
+        ranks, run = range(self.operation.world_size), self._history.run
+        offers = [[Offer(*it) for it in self._receive("offers", rank)] for rank in ranks]
+        planned = {PieceId(it.name, plan.types[it.name][0], it.box): it for it in plan.pieces}
+        chunks = count_chunks([it.nbytes for it in plan.pieces], self._chunk_size)
+        hashes = (offers[rank][at].hash for it in plan.pieces for rank, at in it.holders[:1])
+        check_index_size((*plan.types, *hashes), (it.box for it in planned), chunks)
+        self._writer = writer = self._step_writer
+        with self.operation.staying_alive():
+            baseline = self._history.baseline_for(self._number)
+            listing = writer.claim(baseline.files if baseline else ())
+            old = baseline.pieces if baseline else {}
+            chosen = {k: choices.choose(k, it, offers, old.get(k)) for k, it in planned.items()}
+            if baseline is not None:
+                reused = [k for k, choice in chosen.items() if choice.old is not None]
+                sound = baseline.sound_pieces(reused, listing, in_doubt=run.is_in_doubt)
+                chosen |= {k: choices.choose(k, planned[k], offers, sound.get(k)) for k in reused}
+        self._choices: list[Choice] = list(chosen.values())
+        self._sizes = {name: it.size for name, it in baseline.files.items()} if baseline else {}
+        for choice in self._choices:
+            choices.note_company(
+                choice, old.get(choice.key), baseline.attempt if baseline else None
+            )
+        choices.bound_chains(self._choices)
+        if self._history.frees_files:
+            choices.bound_waste(self._choices, self._sizes)
+        self._layout = Layout(self._number, writer.name_file, self.target.max_shard_size)
+        for rank, files in enumerate(self._layout.assign(self._choices, len(ranks))):
+            self._send(f"{key}/{rank}", {"files": files})
+
+    def _write_shards(self, task: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
+        self._writer = self._step_writer
+        files: dict[str, list[memoryview]] = {}
+        checksums = {}
+        for name, positions in task["files"].items():
+            buffers = files[name] = []
+            for position, change in zip(positions, map(self._change_of, positions), strict=True):
+                checksums[position] = change.checksums(self._chunk_size).hex()
+                if name.endswith(".patch"):
+                    buffers += map(memoryview, (codec.encode_table(change.frames), *change.frames))
+                else:
+                    buffers.append(change.copy.data.data)
+        progress.expect(sum(len(buffer) for buffers in files.values() for buffer in buffers))
+        self._step_writer.write_files(files, progress.advance)
+        return {"checksums": checksums}
+
+    def _commit(self, plan: Plan) -> None:
+        reports = [self._receive("report", rank) for rank in range(self.operation.world_size)]
+        self.operation.keep_alive()
+        pieces = {}
+        for choice in self._choices:
+            checksums = None
+            if writer := self._layout.writers.get(choice):
+                checksums = bytes.fromhex(reports[writer[0]]["checksums"][str(writer[1])])
+            pieces[choice.key] = choice.piece(self._number, checksums)
+        annotations = {**self.annotations, **plan.annotations, CHUNK_SIZE_KEY: self._chunk_size}
+        sizes = self._sizes | self._layout.sizes
+        self._history.last = self._step_writer.commit_step(annotations, plan.types, pieces, sizes)
+        self._history.run.is_in_doubt = False
+        self._step_writer.withdraw_claim()
