@@ -10,7 +10,11 @@ from typing import Any
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.tensor_io._api.matching import Matcher
 from tensorquay.tensor_io._frameworks import Placement, framework_for
-from tensorquay.tensor_io._frameworks.stateful import are_optimizers_sharded, is_optimizer_state
+from tensorquay.tensor_io._frameworks.stateful import (
+    are_optimizers_sharded,
+    is_optimizer_state,
+    shard_on_loading,
+)
 from tensorquay.tensor_io._model.index import Entry
 from tensorquay.tensor_io._model.tree import tensor_refs
 
@@ -25,6 +29,7 @@ def shard_optimizers(
     A state tensor was saved in the shape and the pieces of its parameter. So it is placed as the
     targets that were saved so, if they agree. With `only_if_given`, an optimizer that the targets
     leave out stays whole, which programs that use torch's `full_state_dict=True` rely on.
+    An optimizer that exists already then gets a hook, to shard what its `load_state_dict` is given.
     """
     if not (load.fresh_optimizers or any(targets.values()) or is_optimizer_state(load.chosen.tree)):
         return
@@ -54,11 +59,12 @@ def shard_optimizers(
         if sharded == {True} and is_given:
             problem = "this optimizer has taken no step, so nothing says how to shard its state"
             load.refuse(name, f"{problem}; {_REMEDY}")
-        elif any(sharded or map(any, choices.values())):
+        elif any(sharded or map(any, choices.values())) and not shard_on_loading(stored):
             warnings.warn(
                 f"{chosen.url}: the state of {repr(name) if name else 'the optimizer'} is loaded "
-                "whole, since nothing says how to shard it. An optimizer of DTensors cannot step "
-                f"with whole tensors: {_REMEDY}",
+                "whole. An optimizer of DTensors that takes it through load_state_dict will fail "
+                f"at its next step: {_REMEDY}, or give this state to torch's "
+                "set_optimizer_state_dict with full_state_dict=True",
                 stacklevel=2,
             )
 

@@ -5,15 +5,16 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from tensorquay.tensor_io._model.index import Entry
 
-Commit: TypeAlias = Callable[[Callable[[str], Any]], None]
+Commit: TypeAlias = Callable[[Callable[[str], Any]], bool | None]
 """Hands an object its state once all is read. It is given the loaded value of each name, by a
-function that raises KeyError for a name that was left unfilled."""
+function that raises KeyError for a name that was left unfilled. It is true if it had any."""
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
@@ -62,10 +63,36 @@ def is_stateful(leaf: Any) -> bool:
 
 def match_stateful(objects: Sequence[tuple[str, Any]], targets: Targets) -> list[Commit]:
     """Takes each object with its name, which is empty for the whole state."""
-    commits: list[Commit] = []
+    commits: list[tuple[str, Commit]] = []
     if objects and "torch" in sys.modules:
         commits, objects = _torch("state").match(objects, targets)
-    return commits + [_match_any(name, found, targets) for name, found in objects]
+    commits += [(name, _match_any(name, found, targets)) for name, found in objects]
+    return [partial(_commit_all, commits)]
+
+
+def _commit_all(commits: Sequence[tuple[str, Commit]], loaded: Callable[[str], Any]) -> None:
+    """Tries every object, and raises the first error with a note on what became of each.
+
+    An object's own code judges its state only as it takes it, so no earlier check can tell.
+    """
+    errors: dict[str, Exception] = {}
+    restored = []
+    for name, commit in commits:
+        label = repr(name) if name else "the target"
+        try:
+            if commit(loaded):
+                restored.append(label)
+        except Exception as error:
+            errors[label] = error
+    if errors:
+        first = next(iter(errors.values()))
+        failures = "; ".join(f"{label} ({error!r:.200})" for label, error in errors.items())
+        first.add_note(
+            "into= is partly restored. Its existing tensors are filled already, in every target "
+            f"that fits. Objects that took their state: {', '.join(restored) or 'none'}. "
+            f"Objects that failed to: {failures}"
+        )
+        raise first
 
 
 def _is_torchs(tensor: Any) -> bool:
@@ -99,6 +126,11 @@ def are_optimizers_sharded(stored: Any) -> set[bool]:
     return cast(set[bool], _torch("optimizers").are_sharded(stored))
 
 
+def shard_on_loading(stored: Any) -> bool:
+    """Lets the optimizers of DTensors that `stored` fits take it whole. False if none can."""
+    return "torch.distributed.tensor" in sys.modules and _torch("optimizers").add_hooks(stored)
+
+
 def _match_any(name: str, found: Any, targets: Targets) -> Commit:
     state = found.state_dict()
     is_unsaved = targets.was_flattened and _is_hollow(state) and not targets.has(name)
@@ -109,12 +141,13 @@ def _match_any(name: str, found: Any, targets: Targets) -> Commit:
         else:
             targets.add_tree(name, state)
 
-    def commit(loaded: Callable[[str], Any]) -> None:
+    def commit(loaded: Callable[[str], Any]) -> bool:
         try:
             new = loaded(name)
         except KeyError:
-            return
+            return False
         found.load_state_dict(_unflattened(new, state) if targets.was_flattened else new)
+        return True
 
     return commit
 

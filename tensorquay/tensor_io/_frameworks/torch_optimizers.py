@@ -1,6 +1,7 @@
 """torch optimizers as the targets of a load. Their state is made like their parameters."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from tensorquay.tensor_io._frameworks.torch_meta import MetaTensors, few, is_dis
 from tensorquay.tensor_io._model.dtypes import is_floating
 from tensorquay.tensor_io._model.index import Entry
 from tensorquay.tensor_io._model.tree import children_of, tensor_refs
+
+_hooked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class OptimizerTarget:
@@ -73,28 +76,61 @@ class OptimizerTarget:
                     "take one step with this optimizer before loading into it"
                 )
 
-    def commit(self, loaded: Callable[[str], Any]) -> None:
+    def commit(self, loaded: Callable[[str], Any]) -> bool:
         replaced = self._meta.replaced
         for group in self._optimizer.param_groups if replaced else ():
             group["params"][:] = [replaced.get(id(it), (it, it))[1] for it in group["params"]]
         try:
             state = loaded(self._name)
         except KeyError:
-            return
+            return False
         groups = zip(state["param_groups"], self._keys, strict=True)
         paired = [{**group, "params": keys} for group, keys in groups]
         self._optimizer.load_state_dict({**state, "param_groups": paired})
+        return True
 
 
 def are_sharded(stored: Any) -> set[bool]:
     """A fresh state dict says nothing of its parameters, so this looks for whose it may be."""
+    return {any(map(is_distributed, _parameters(it))) for it in _fitting(stored) if not it.state}
+
+
+def add_hooks(stored: Any) -> bool:
+    sharded = [it for it in _fitting(stored) if any(map(is_distributed, _parameters(it)))]
+    for optimizer in filter(_is_elementwise, sharded):
+        if optimizer not in _hooked:
+            optimizer.register_load_state_dict_pre_hook(_with_sharded_state)
+            _hooked.add(optimizer)
+    return bool(sharded) and all(map(_is_elementwise, sharded))
+
+
+def _with_sharded_state(optimizer: Any, given: Any) -> Any:
+    """Cuts this rank's part out of each whole tensor, with no communication."""
+    from torch.distributed.tensor import distribute_tensor
+
+    def cut(value: Any, parameter: Any) -> Any:
+        is_whole = isinstance(value, torch.Tensor) and not is_distributed(value)
+        if not (is_whole and value.ndim and value.shape == parameter.shape):
+            return value
+        mesh, placements = parameter.device_mesh, parameter.placements
+        # The part may be a view, which would keep the whole tensor alive.
+        return distribute_tensor(value, mesh, placements, src_data_rank=None).clone()
+
+    state = dict(given["state"])
+    keys = (key for group in given["param_groups"] for key in group["params"])
+    for key, parameter in zip(keys, _parameters(optimizer), strict=False):
+        if key in state and is_distributed(parameter):
+            state[key] = {name: cut(value, parameter) for name, value in state[key].items()}
+    return {**given, "state": state}
+
+
+def _fitting(stored: Any) -> list[Any]:
+    """The optimizers of this process that could take `stored`."""
     if not torch.distributed.is_initialized():
-        return set()
+        return []
     optimizers = (it for it in gc.get_objects() if issubclass(type(it), torch.optim.Optimizer))
-    # A wrapper has no groups of its own.
-    fresh = (it for it in optimizers if "param_groups" in vars(it) and not it.state)
-    fitting = [it for it in fresh if not any(_group_problems(it, stored))]
-    return {any(map(is_distributed, _parameters(it))) for it in fitting}
+    own = (it for it in optimizers if "param_groups" in vars(it))  # A wrapper has no groups.
+    return [it for it in own if not any(_group_problems(it, stored))]
 
 
 def _parameters(optimizer: Any) -> Iterator[Any]:
@@ -136,5 +172,10 @@ def _is_unlike(optimizer: Any, entry: Entry, parameter: Any) -> bool:
     if isinstance(optimizer, torch.optim.Adafactor):  # It keeps sums of rows and of columns.
         sizes = zip(entry.shape, parameter.shape, strict=False)
         return len(entry.shape) != parameter.ndim or any(n not in (1, of) for n, of in sizes)
+    return _is_elementwise(optimizer)
+
+
+def _is_elementwise(optimizer: Any) -> bool:
+    """Whether each state tensor is known to be a scalar, or else made like its parameter."""
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-    return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
+    return is_torchs and not isinstance(optimizer, torch.optim.LBFGS | torch.optim.Adafactor)

@@ -30,17 +30,17 @@ _NOT_TAKEN_BACK = (
 
 def match(
     objects: Sequence[tuple[str, Any]], targets: Targets
-) -> tuple[list[Commit], list[tuple[str, Any]]]:
+) -> tuple[list[tuple[str, Commit]], list[tuple[str, Any]]]:
     """Also gives the objects that are neither modules nor optimizers."""
     meta = MetaTensors(targets)
     # Modules go first, since an optimizer's state follows the device of its parameters.
     modules = [_Module(*it, targets, meta) for it in objects if isinstance(it[1], torch.nn.Module)]
     names = {key: name for module in modules for key, name in module.parameter_names.items()}
-    commits: list[Commit] = [module.commit for module in modules]
+    commits: list[tuple[str, Commit]] = [(module.name, module.commit) for module in modules]
     others = []
     for name, found in objects:
         if isinstance(found, torch.optim.Optimizer):
-            commits.append(OptimizerTarget(name, found, targets, meta, names).commit)
+            commits.append((name, OptimizerTarget(name, found, targets, meta, names).commit))
         elif not isinstance(found, torch.nn.Module):
             others.append((name, found))
     return commits, others
@@ -52,7 +52,7 @@ def _storage(tie: Hashable) -> Hashable:
 
 class _Module:
     def __init__(self, name: str, module: Any, targets: Targets, meta: MetaTensors) -> None:
-        self._module, self._meta = module, meta
+        self.name, self._module, self._meta = name, module, meta
         state = module.state_dict()  # This comes first, since it makes FSDP reshard.
         self._versions = getattr(state, MODULE_VERSIONS, None)
         prefix = f"{name}/" if name else ""
@@ -94,7 +94,7 @@ class _Module:
                     self._in_place.discard(key)
             targets.add_tensor(stored_name, meta.real(tensor), tie=tie, casts=True)
 
-    def commit(self, loaded: Callable[[str], Any]) -> None:
+    def commit(self, loaded: Callable[[str], Any]) -> bool:
         module, state = self._module, OrderedDict[str, Any]()
         for key, name in self._names.items():
             with suppress(KeyError):
@@ -121,6 +121,7 @@ class _Module:
                 "module, or build it under accelerate.init_empty_weights()",
                 stacklevel=2,
             )
+        return bool(state)
 
 
 def _has_load_hooks(module: Any) -> bool:

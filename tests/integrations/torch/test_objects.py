@@ -58,6 +58,8 @@ def resume_in_every_way(url):
 
 def resume_through_state_dicts(url):
     """Each way gives the optimizer's state, for its own `load_state_dict`."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
+
     c = tq.integrations.torch.coordinator()
     ways = (
         lambda model, optimizer: {"into": {"model": model, "optimizer": optimizer}},
@@ -65,7 +67,8 @@ def resume_through_state_dicts(url):
         lambda model, optimizer: {"like": {"model": model, "optimizer": None}},
     )
     if dist.get_world_size() == 2:
-        saved = advance(build("fsdp", 1))
+        saved = advance(first := build("fsdp", 1))
+        tq.save(f"{url}/named", models.state_of(**first), coordinator=c)
         tq.save(f"{url}/pieces", saved, coordinator=c)
         tq.save(f"{url}/whole", tq.load(f"{url}/pieces"), coordinator=c)
     tq.load(f"{url}/pieces", into=(unbroken := build("fsdp", 2)), coordinator=c)
@@ -78,10 +81,19 @@ def resume_through_state_dicts(url):
         assert gathered(advance(resumed)) == expected, (saved, list(options))
 
     # An optimizer that is left out is sharded beside a module, and stays whole beside tensors.
+    for saved in ("pieces", "named"):
+        resumed = build("fsdp", 3)
+        with warnings.catch_warnings(action="error"):
+            whole = tq.load(f"{url}/{saved}", into={"model": resumed["model"].state_dict()})
+        kinds = {type(it["exp_avg"]) for it in whole["optimizer"]["state"].values()}
+        assert kinds == {torch.Tensor}
+        if saved == "pieces":
+            resumed["optimizer"].load_state_dict(whole["optimizer"])
+        else:
+            options = StateDictOptions(full_state_dict=True)
+            set_optimizer_state_dict(*resumed.values(), whole["optimizer"], options=options)
+        assert gathered(advance(resumed)["model"]) == expected["model"], saved
     resumed = build("fsdp", 3)
-    with pytest.warns(UserWarning, match="pass the optimizer itself"):
-        whole = tq.load(f"{url}/pieces", into={"model": resumed["model"].state_dict()})
-    assert {type(it["exp_avg"]) for it in whole["optimizer"]["state"].values()} == {torch.Tensor}
     state = tq.load(f"{url}/pieces", into={"model": resumed["model"]})
     resumed["optimizer"].load_state_dict(state["optimizer"])
     assert gathered(advance(resumed)) == expected
@@ -91,12 +103,21 @@ def resume_through_state_dicts(url):
     loaded = tq.load(f"{url}/pieces", subtree="optimizer", into=plain.state_dict(), coordinator=c)
     assert gathered(loaded) == gathered(tq.load(f"{url}/whole", subtree="optimizer"))
     sharded = build("fsdp", 2)["optimizer"]
-    with pytest.warns(UserWarning, match="pass the optimizer itself"):
-        tq.load(f"{url}/whole", subtree="optimizer", into=sharded.state_dict())
+    sharded.load_state_dict(tq.load(f"{url}/whole", subtree="optimizer", into=sharded.state_dict()))
+    assert {type(it["exp_avg"]) for it in sharded.state.values()} == {models.DTensor}
+    sharded.state.clear()
     del plain
     gc.collect()
-    with pytest.warns(UserWarning, match="pass the optimizer itself"):
-        tq.load(f"{url}/pieces", subtree="optimizer")
+
+    # Nothing says how another kind of optimizer wants its state.
+    class Custom(torch.optim.AdamW):
+        pass
+
+    custom = Custom(resumed["model"].parameters())
+    for options in ({"subtree": "optimizer"}, {"into": {"model": resumed["model"].state_dict()}}):
+        with pytest.warns(UserWarning, match="will fail at its next step: pass the optimizer"):
+            tq.load(f"{url}/pieces", **options)
+    del custom
     for saved, option in itertools.product(("pieces", "whole"), ("into", "like")):
         with pytest.raises(tq.InvalidArgumentError, match="pass the optimizer itself"):
             tq.load(f"{url}/{saved}", subtree="optimizer", **{option: sharded.state_dict()})

@@ -168,6 +168,24 @@ def test_a_meta_module_computes_the_buffers_that_its_reset_parameters_sets():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+def test_an_objects_own_error_says_what_became_of_each_target():
+    class Picky(Net):
+        def set_extra_state(self, state):
+            raise KeyError("vocabulary")
+
+    saved = {name: Net() for name in ("first", "second", "third")}
+    tq.save(URL, {name: net.state_dict() for name, net in saved.items()})
+    into = {"first": Picky(), "second": Net(), "third": Picky()}
+    with pytest.raises(KeyError, match="vocabulary") as caught:
+        tq.load(URL, into=into)
+    (note,) = caught.value.__notes__
+    assert "tensors are filled already" in note
+    assert "took their state: 'second'. " in note
+    assert note.endswith("'first' (KeyError('vocabulary')); 'third' (KeyError('vocabulary'))")
+    same_state(into["second"], saved["second"])
+    assert torch.equal(into["third"].embed.weight, saved["third"].embed.weight)
+
+
 def test_copies_that_the_module_does_not_take_back_are_an_error():
     class OneWay(nn.Linear):
         def state_dict(self):
