@@ -11,6 +11,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import operator
 import pathlib
 import pickle
 import sys
@@ -24,6 +25,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorquay.integrations.lightning import _configs as configs
+
 _VALUE_TYPES = {
     *(argparse.Namespace, types.SimpleNamespace, uuid.UUID, decimal.Decimal, fractions.Fraction),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
@@ -31,10 +34,11 @@ _VALUE_TYPES = {
     *(bool, int, float, str, bytes, tuple, list, dict, frozenset, range, slice),
     torch.torch_version.TorchVersion,
 }
+_CONFIG = "omegaconf.dictconfig.DictConfig"
 _NUMPY_KINDS = "biufcmMSU"  # The bytes of objects would be taken for pointers.
 _NUMPY_SCALAR = np.float64().__reduce__()[0], lambda it: _are(it, np.dtype, bytes)
 _NUMPY_BUILDERS: dict[str, Any] = {
-    "numpy.dtype": (np.dtype, lambda it: _are(it, str) and _is_plain_dtype(np.dtype(it[0]))),
+    "numpy.dtype": (np.dtype, lambda it: _are(it, str) and is_plain_dtype(np.dtype(it[0]))),
     "numpy.ndarray": (np.ndarray, lambda it: _are(it, tuple, np.dtype, bytearray)),
     "numpy._core.multiarray.scalar": _NUMPY_SCALAR,
     "numpy.core.multiarray.scalar": _NUMPY_SCALAR,
@@ -43,37 +47,15 @@ _NUMPY_BUILDERS: dict[str, Any] = {
 _lock = threading.RLock()  # torch has one allowlist for the process.
 
 
-def _is_container(kind: type) -> bool:
+def is_container(kind: type) -> bool:
     return kind in (collections.defaultdict, collections.deque) or (
         kind.__name__ == "AttributeDict" and "lightning" in kind.__module__.partition(".")[0]
     )
 
 
-def _is_plain_dtype(dtype: Any) -> bool:
+def is_plain_dtype(dtype: Any) -> bool:
     is_numpys = isinstance(dtype, np.dtype) and dtype.isbuiltin != 2
     return is_numpys and dtype.kind in _NUMPY_KINDS and not dtype.fields and not dtype.metadata
-
-
-class Pickler(pickle.Pickler):
-    """Writes containers and NumPy values as one call each, where pickle fills them afterwards.
-
-    torch adds items only to plain containers. And a file that could set a dtype's state could
-    make it a dtype of pointers.
-    """
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if issubclass(kind, np.dtype) and _is_plain_dtype(value):
-            return np.dtype, (value.str,)
-        if kind is np.ndarray and _is_plain_dtype(value.dtype):
-            return kind, (value.shape, value.dtype, bytearray(value.tobytes()))
-        if not _is_container(kind):
-            return NotImplemented
-        if kind is collections.deque:
-            return kind, (list(value), value.maxlen)
-        if kind is collections.defaultdict:
-            return kind, (value.default_factory, dict(value))
-        return kind, (dict(value),)
 
 
 class _Unbuilt:
@@ -90,6 +72,7 @@ class Allowlist:
         self._skips_code = skips_code
         self._names: dict[Any, str] = {}
         self._unbuilt: dict[int, tuple[Any, str]] = {}
+        self._configs = configs.PendingConfigs()
         self._scope: ExitStack | None = None
 
     @contextmanager
@@ -105,20 +88,14 @@ class Allowlist:
                 for name in names:
                     self._entry(name)
                 yield
+                self._configs.finish(_contents, self._real_class)
             finally:
                 self._scope = None
 
     def unbuilt_in(self, root: Any) -> str | None:
         """The name of a class or function that `root` needs, but which the load has skipped."""
-        pending, seen = [root] if self._unbuilt else [], set()
-        while pending:
-            value = pending.pop()
-            if id(value) in self._unbuilt:
-                return self._unbuilt[id(value)][1]
-            if id(value) not in seen and not isinstance(value, type | enum.Enum):
-                seen.add(id(value))
-                pending += _parts(value)
-        return None
+        found = (self._unbuilt.get(id(it)) for it in (_contents(root) if self._unbuilt else ()))
+        return next((name for _, name in filter(None, found)), None)
 
     def _allow(self, value: Any, name: str = "") -> None:
         """No pickle can spell a name with a newline, so it may fill that type but not call it."""
@@ -128,7 +105,8 @@ class Allowlist:
 
     def _entry(self, name: str) -> Any:
         found = _imported(name)
-        if isinstance(found, type) and found in _VALUE_TYPES:
+        annotations = () if self._skips_code else configs.ANNOTATIONS
+        if any(found is it for it in (*_VALUE_TYPES, *annotations)):
             self._allow(found, name)
             return found
         build = self._builder(name, found)
@@ -136,9 +114,12 @@ class Allowlist:
             return None
 
         def new(cls: type, *arguments: Any, **options: Any) -> Any:
-            if self._scope is None:
-                raise TypeError(f"the checkpoint names {name}; load it with weights_only=False")
-            return build(*arguments) if build else self._skip(name, found)
+            if self._scope is not None:
+                return build(*arguments) if build else self._skip(name, found)
+            # After the load, Lightning passes the hyperparameters to the class that held them.
+            if name == _CONFIG and build and not configs.calls_resolver(_contents(arguments)):
+                return found(*arguments)
+            raise TypeError(f"the checkpoint names {name}; load it with weights_only=False")
 
         stand_in = type(name.rpartition(".")[2], (), {"__new__": new})
         self._names[stand_in] = name
@@ -151,13 +132,18 @@ class Allowlist:
         """What makes a value of this type from its data alone."""
         if found is getattr:
             return self._attribute
+        if found is operator.getitem and not self._skips_code:
+            return lambda generic, parts: configs.annotation(generic, parts, self._real_class)
         if name in _NUMPY_BUILDERS:
             make, fits = _NUMPY_BUILDERS[name]
             return lambda *parts: make(*parts) if fits(parts) else self._skip(name, None)
         if not isinstance(found, type):
             return None
-        if _is_container(found):
-            return lambda *items: found(*items) if _are_items(items) else self._skip(name, found)
+        if configs.is_config_class(found) and not self._skips_code:
+            self._allow(pending := self._configs.subclass(found))
+            return lambda: object.__new__(pending)
+        if is_container(found):
+            return lambda *items: self._container(name, found, items)
         if issubclass(found, enum.Enum):
             return lambda value: found(value)
         if issubclass(found, tuple) and hasattr(found, "_fields"):
@@ -166,6 +152,16 @@ class Allowlist:
             self._allow(found)
             return lambda: object.__new__(found)
         return None
+
+    def _container(self, name: str, kind: type, arguments: tuple[Any, ...]) -> Any:
+        """Python's own pickler adds the items afterwards, which torch refuses if there are any."""
+        has_items = any(type(argument) in (dict, list) for argument in arguments)
+        return kind(*arguments) if has_items or not self._skips_code else self._skip(name, kind)
+
+    def _real_class(self, value: Any) -> Any:
+        found = _imported(self._names.get(value, "")) if isinstance(value, type) else None
+        is_data = isinstance(found, enum.EnumType) or dataclasses.is_dataclass(found)
+        return found if is_data else value
 
     def _attribute(self, owner: Any, attribute: str) -> Any:
         """A nested class, a method and, in some Pythons, an enum's member are stored so."""
@@ -192,11 +188,6 @@ def _are(arguments: tuple[Any, ...], *kinds: type) -> bool:
     return len(arguments) == len(kinds) and all(map(isinstance, arguments, kinds))
 
 
-def _are_items(arguments: tuple[Any, ...]) -> bool:
-    """Whether `Pickler` wrote these arguments. Python's own adds the items afterwards."""
-    return any(type(argument) in (dict, list) for argument in arguments)
-
-
 def _imported(name: str) -> Any:
     """What a dotted name means among the modules that the program has imported itself."""
     parts = name.split(".")
@@ -212,6 +203,17 @@ def _is_plain(kind: Any) -> bool:
     restores = getattr(kind, "__setstate__", dataclasses.fields)
     is_inert = restores.__module__ == "dataclasses" and not hasattr(kind, "__del__")
     return is_inert and kind.__new__ is object.__new__
+
+
+def _contents(root: Any) -> Iterator[Any]:
+    """`root` and all that it holds."""
+    pending, seen = [root], set()
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen.add(id(value))
+            yield value
+            if not isinstance(value, type | enum.Enum):
+                pending += _parts(value)
 
 
 def _parts(value: Any) -> list[Any]:

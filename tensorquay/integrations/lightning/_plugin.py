@@ -1,20 +1,22 @@
 """Writes Lightning's own format, since `load_from_checkpoint` calls `torch.load` by itself."""
 
+import copy
 import importlib
 import importlib.util
 import pickle
 import posixpath
 import sys
-import types
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import fsspec
 import torch
 
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
-from tensorquay.integrations.lightning._allowlist import Allowlist, Pickler
+from tensorquay.integrations._fsspec_switch import is_diverted
+from tensorquay.integrations.lightning._allowlist import Allowlist
 from tensorquay.integrations.lightning._filesystems import (
     Remote,
     is_remote,
@@ -22,6 +24,8 @@ from tensorquay.integrations.lightning._filesystems import (
     url_of,
 )
 from tensorquay.integrations.lightning._reading import checked_if_archive
+from tensorquay.integrations.lightning._writing import resumable, save
+from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import missing_extra
 from tensorquay.tensor_io._model.tree import Placeholder
 
@@ -77,14 +81,19 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         self._own_folders.add(posixpath.dirname(str(path)))
-        pickling = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
+        scheme = str(path).partition(":")[0]
+        if is_remote(path) and scheme in fsspec.registry and not is_diverted(scheme):
+            warnings.warn(
+                f'ckpt_path="last" will not find checkpoints on {scheme}://, and will start from '
+                "step 0. Make CheckpointIO() after registering that scheme with fsspec",
+                stacklevel=2,
+            )
+        if isinstance(checkpoint, dict):
+            checkpoint = copy.copy(checkpoint)
+            for key in checkpoint.keys() & _HYPERPARAMETERS:
+                checkpoint[key] = resumable(checkpoint[key])
         with Remote(**storage_options or {}).open(url_of(path), "wb") as file:
-            output = _Output(file)
-            try:
-                torch.save(checkpoint, output, pickle_module=pickling)
-            finally:
-                if output.failure is not None:
-                    raise output.failure from None
+            save(checkpoint, file)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
@@ -114,24 +123,6 @@ class CheckpointIO(_Base):  # type: ignore[misc]
             return
         with suppress(tq.NotFoundError):
             tq.fs.rmtree(url_of(path))  # Sharded strategies write a folder.
-
-
-class _Output:
-    """Keeps the error of a failed write, which torch replaces with one about its own archive."""
-
-    def __init__(self, file: Any) -> None:
-        self.flush = file.flush
-        self.failure: BaseException | None = None
-        self._file = file
-
-    def write(self, data: Any) -> int:
-        if self.failure is None:
-            try:
-                self._file.write(data)
-            except BaseException as error:
-                self.failure = error
-                raise
-        return len(data)
 
 
 def _best_paths(checkpoint: Any) -> list[str]:

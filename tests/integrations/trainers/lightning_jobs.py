@@ -6,12 +6,14 @@ import dataclasses
 import datetime
 import enum
 import functools
+import gc
+import operator
 import os
 import pickle
 import signal
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 import fsspec
 import lightning
@@ -34,6 +36,7 @@ from tensorquay.integrations.lightning import CheckpointIO
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 STEPS_PER_EPOCH = 4
+STOCK_CALLBACK = dict(vars(ModelCheckpoint))
 
 
 class Training:
@@ -152,10 +155,24 @@ def resume_with_older_callbacks(url, options):
     places += [("run", None), (None, Path("root").absolute().as_uri())]
     runs = [(epochs, *place) for place in places for epochs in (1, 2)]
     savers = [ModelCheckpoint(folder, save_last=True) for _, folder, _ in runs]
+    gc.freeze()
     for (epochs, folder, root), saver in zip(runs, savers, strict=True):
         model = Model()
         trainer(epochs, saver, default_root_dir=root).fit(model, batches(), ckpt_path="last")
         assert model.steps_run == STEPS_PER_EPOCH, (folder, root)
+    assert fit("other://run", 3).steps_run == STEPS_PER_EPOCH
+    assert dict(vars(ModelCheckpoint)) == STOCK_CALLBACK
+
+    fsspec.register_implementation(scheme, fsspec.AbstractFileSystem, clobber=True)
+    late = ModelCheckpoint(url, save_last=True)
+    model = Model()
+    trainer(3, late).fit(model, batches(), ckpt_path="last")
+    assert model.steps_run == STEPS_PER_EPOCH
+
+    plugin = CheckpointIO()
+    fsspec.register_implementation("other", Other, clobber=True)
+    with pytest.warns(UserWarning, match="will start from step 0"):
+        plugin.save_checkpoint({}, "other://run/a.ckpt")
 
 
 class Other(MemoryFileSystem):
@@ -179,6 +196,13 @@ def resume_in_a_spawned_rank(bucket, options):
     assert tq.fs.listdir("lake://run") == ["epoch=1-step=8.ckpt", "last.ckpt"]
     stored = Model.load_from_checkpoint("lake://run/last.ckpt")
     assert torch.equal(stored.net[0].weight, model.net[0].weight)
+
+
+def resume_in_a_forked_rank(url):
+    saver = ModelCheckpoint(url, save_last=True)
+    fit(url, 1)
+    trainer(2, saver, strategy="ddp_fork").fit(Model(), batches(), ckpt_path="last")
+    assert tq.fs.listdir(url) == ["epoch=1-step=8.ckpt", "last.ckpt"]
 
 
 def start_from_another_run(url):
@@ -245,8 +269,32 @@ def data_values():
         "config": Config(3, Config.Inner(Color.RED)),
         "nested": AttributeDict(span=Span(1, 2), day=datetime.date(2020, 1, 2)),
         "containers": [collections.deque([1], 3), collections.defaultdict(list, a=[1])],
+        "integer": 7**999,
         "others": [frozenset({1}), torch.bfloat16, torch.__version__, range(3)],
         "numpy": [np.dtype(">i2"), np.datetime64("2020-01-02"), np.str_("a")],
+    }
+
+
+class Zone(datetime.tzinfo):
+    def utcoffset(self, time):
+        return datetime.timedelta(hours=1)
+
+
+class Layers(list):
+    pass
+
+
+def awkward_values():
+    """torch's restricted unpickler cannot even skip these."""
+    layers, loop, inner = Layers([1]), ([],), AttributeDict()
+    layers.note, inner.outer = "text", inner
+    loop[0].append(loop)
+    return {
+        "functions": [os.getcwd, os.getenv, sys.exit],
+        "nested_integer": argparse.Namespace(seed=-(7**999)),
+        "time": datetime.datetime(2020, 1, 2, tzinfo=Zone()),
+        "layers": layers,
+        "cycles": [loop, inner],
     }
 
 
@@ -255,6 +303,7 @@ def save_hyperparameters(url):
     options.note = "text"
     code = {"kind": nn.ReLU, "function": functools.partial(torch.add, 1), "options": options}
     code["objects"] = np.array([1, None])
+    code |= awkward_values()
     fit(f"{url}/data", 1, Model(**data_values(), array=np.arange(4).reshape(2, 2).T))
     fit(f"{url}/code", 1, Model(**data_values(), **code, module=nn.Linear(2, 2)))
 
@@ -266,7 +315,7 @@ def load_hyperparameters(url):
         Model.load_from_checkpoint(f"{url}/code/last.ckpt")
     skipped = plugin.load_checkpoint(f"{url}/code/last.ckpt")["hyper_parameters"]
     assert skipped["kind"].type_name == "torch.nn.modules.activation.ReLU"
-    assert fit(f"{url}/code", 2, Model(kind=nn.ReLU)).steps_run == STEPS_PER_EPOCH
+    assert fit(f"{url}/on", 2, ckpt_path=f"{url}/code/last.ckpt").steps_run == STEPS_PER_EPOCH
     assert {"constructed", "restored"}.isdisjoint(os.listdir())
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
     assert loaded.pop("array").tolist() == [[0, 2], [1, 3]]
@@ -274,9 +323,61 @@ def load_hyperparameters(url):
     assert loaded == data_values()
     trusted = Model.load_from_checkpoint(f"{url}/code/last.ckpt", weights_only=False)
     assert trusted.hparams.kind is nn.ReLU
+    for name in awkward_values().keys() - {"cycles"}:
+        assert trusted.hparams[name] == awkward_values()[name]
+    loop, inner = trusted.hparams.cycles
+    assert (loop[0][0] is loop, inner.outer is inner) == (True, True)
     with fsspec.open(f"{url}/data/last.ckpt") as file:
         stock = torch.load(file, weights_only=False)
     assert {name: stock["hyper_parameters"][name] for name in loaded} == loaded
+
+
+@dataclasses.dataclass
+class Schema:
+    color: Color = Color.RED
+    folder: Path = Path("/data")
+    size: int | str = 1
+    colors: list[list[Color]] = dataclasses.field(default_factory=lambda: [[Color.RED]])
+
+
+class Configured(Model):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config, logger=False)
+
+
+def load_configs():
+    from omegaconf import OmegaConf, errors
+
+    OmegaConf.register_new_resolver("touch", lambda name: Path(name).touch())
+    model = {"width": "${data.width}", "url": "${data.host}:80", "sizes": [1, {2: None}]}
+    data = {"width": 3, "host": "a", "log": "${touch:ran}", "unset": "???"}
+    root = OmegaConf.create({"model": model, "data": data})
+    OmegaConf.set_struct(root, True)
+    values = {"part": root.model, "root": root, "typed": OmegaConf.structured(Schema)}
+    saver = ModelCheckpoint("stock", save_last=True)
+    trainer(1, saver, plugins=[]).fit(Model(**values), batches())
+    fit("ours", 1, Model(**values))
+    for folder in ("stock", "ours"):
+        loaded = Model.load_from_checkpoint(f"{folder}/last.ckpt").hparams
+        assert (loaded.part.width, loaded.part.url, loaded.part) == (3, "a:80", root.model)
+        assert OmegaConf.is_struct(loaded.part)
+        assert OmegaConf.is_missing(loaded.root.data, "unset")
+        assert OmegaConf.to_object(loaded.typed) == Schema()
+        with pytest.raises(errors.InterpolationKeyError, match="weights_only_False"):
+            loaded.root.data.get("log", "default")
+        assert fit(folder, 2, Model(**values)).steps_run == STEPS_PER_EPOCH
+
+    fit("whole", 1, Configured(root.model))
+    assert Configured.load_from_checkpoint("whole/last.ckpt").hparams.width == 3
+    assert fit("whole", 2, Configured(root.model)).steps_run == STEPS_PER_EPOCH
+    checkpoint = torch.load("whole/last.ckpt", weights_only=False)
+    torch.save(checkpoint | {"hyper_parameters": {"a": ["${touch:ran}"]}}, "a.ckpt")
+    with pytest.raises(TypeError, match="weights_only=False"):
+        Configured.load_from_checkpoint("a.ckpt")
+    assert not os.path.exists("ran")
+    Model.load_from_checkpoint("ours/last.ckpt", weights_only=False).hparams.root.data.get("log")
+    assert os.path.exists("ran")
 
 
 class Calls:
@@ -292,6 +393,7 @@ def refuse_code():
     calls = [Calls(exec, "open('ran', 'w')"), Calls(Path.touch, Path("ran")), Calls(Config, 1, 2)]
     pointers = (3, "<", None, ("a",), {"a": (np.dtype("f8"), 0)}, 8, 1, 63)
     calls += [Calls(np.dtype, "f8", False, True, state=pointers), Calls(np.dtype, "O")]
+    calls += [Calls(operator.getitem, Union, Config), Calls(operator.getitem, Union, (int, "a.B"))]
     for call in calls:
         torch.save({"callbacks": [call], "hyper_parameters": {"a": call}}, "a.ckpt")
         with pytest.raises((tq.FailedPreconditionError, TypeError)):

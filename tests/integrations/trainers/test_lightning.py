@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import tensorquay as tq
+from tests.support.requirements import need_module
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -41,6 +42,10 @@ def test_a_spawned_rank_gets_the_configured_schemes(lightning, bucket):
     lightning("resume_in_a_spawned_rank", bucket=bucket.bucket, options=bucket.options)
 
 
+def test_a_forked_rank_finds_the_last_checkpoint(lightning, s3):
+    lightning("resume_in_a_forked_rank", url=f"{s3.url}/run")
+
+
 def test_starting_from_another_run_deletes_none_of_its_files(lightning, s3):
     lightning("start_from_another_run", url=s3.url)
     assert tq.fs.listdir(f"{s3.url}/first") == ["epoch=0-step=4.ckpt", "last.ckpt"]
@@ -58,6 +63,11 @@ def test_the_last_checkpoint_can_be_a_link_on_a_local_disk(lightning):
 def test_hyperparameters_come_back_in_a_new_process_and_none_of_their_code_runs(lightning, s3):
     lightning("save_hyperparameters", url=s3.url)
     lightning("load_hyperparameters", url=s3.url)
+
+
+def test_omegaconf_needs_no_flag_and_calls_no_resolver_without_it(lightning):
+    need_module("omegaconf")
+    lightning("load_configs")
 
 
 def test_code_in_a_file_runs_only_with_weights_only_false(lightning):
