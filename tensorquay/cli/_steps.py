@@ -24,7 +24,7 @@ def steps(url: str, as_json: bool) -> None:
     if as_json:
         say_json(found)
     elif found:
-        sizes = ("size", "added") if run.shared.name in run.children else ("size",)
+        sizes = ("size", "added") if "added" in found[0] else ("size",)
         heading = "STEP", "SAVED", *map(str.upper, sizes), "METRICS"
         say_table((_row(step, sizes) for step in found), heading, right=(0, 2, len(sizes) + 1))
     else:
@@ -47,7 +47,7 @@ def _describe(run: Run, step: Step) -> dict[str, Any]:
         "url": str(step.folder),
         "saved": format_time(step.index_stat.mtime_ns),
         "size": size,
-        "added": added,
+        **({"added": added} if run.shared.name in run.children else {}),
         "metrics": contents.metrics if contents else None,
         **problem,
     }

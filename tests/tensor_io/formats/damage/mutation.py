@@ -33,6 +33,7 @@ from tests.tensor_io.formats.crafting import (
 from tests.tensor_io.formats.damage.mutation_orbax import orbax_targets
 from tests.tensor_io.formats.values import counting, pickled_values, values
 
+GOLDEN = Path(__file__).parents[3] / "golden"
 _MOST_READ_BYTES = 1 << 24
 _EXPECTED = (tq.DataLossError, tq.InvalidArgumentError, tq.UnimplementedError, tq.NotFoundError)
 
@@ -164,6 +165,10 @@ def make_targets(folder):
     pieces = folder / "pieces"
     tq.save(pieces, {"w": tq.Shard(weight, (4, 6), (0, 0)), "rng": tq.PerRank([counting(2), 1])})
     add("index-pieces", pieces / "tensorquay.index.json", pieces, _signed)
+    for name, pattern in (("index", "step-00000005/*"), ("patch", "*/00000005-*.patch")):
+        run = shutil.copytree(GOLDEN / "v3" / "run", folder / f"incremental-{name}")
+        wrap = _signed if name == "index" else bytes
+        add(f"incremental-{name}", min(run.glob(pattern)), run / "step-00000005", wrap)
     tq.save(nodes := folder / "nodes", {"values": standard_values(), "classes": user_values()})
     document = json.loads((file := nodes / "model.safetensors.index.json").read_text())
     metadata = {k: v for k, v in document["metadata"].items() if k != "tensorquay.index_checksum"}

@@ -12,7 +12,7 @@ CHECKSUMMED = [
     "zero-partition",
     "npz", "npz-compressed", "torch-zip", "tensorflow-index", "tensorflow-partitions",
     "tensorflow-data", "tensorflow-snappy", "ours-safetensors", "ours-npz", "ours-tensorflow",
-    "ours-index", "ours-pt", "orbax-node",
+    "ours-index", "ours-pt", "orbax-node", "incremental-patch",
 ]  # fmt: skip
 UNPROTECTED = [
     "dcp-metadata", "dcp-safetensors", "pickle-ranks",
@@ -21,7 +21,7 @@ UNPROTECTED = [
     "npy", "gguf", "gguf-split", "torch-legacy", "pickle-views", "pickle-nested",
     "pickle-nested-protocol5", "pickle-module", "pickle-parts", "tensorflow-state", "safetensors",
     "gguf-quantized", "index-signed", "index-pieces", "index-pytorch",
-    "torch-tar", "pickle-objects",
+    "torch-tar", "pickle-objects", "incremental-index",
     "orbax-step", "orbax-tree", "orbax-zarr2", "orbax-zarr3", "orbax-shard", "orbax-manifest",
     "orbax-node-body", "flax",
 ]  # fmt: skip
