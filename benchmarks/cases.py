@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks import incremental
 from benchmarks.deepspeed_zero import local_load_zero
 from benchmarks.jax_formats import local_load_flax, local_load_orbax
 from benchmarks.remote import BUCKET
@@ -259,6 +260,11 @@ CASES = {
     "local-load-orbax": local_load_orbax,
     "local-load-flax": local_load_flax,
     "local-async-pause": local_async_pause,
+    "local-incremental-everything": partial(incremental.everything_changed, is_remote=False),
+    "remote-incremental-everything": partial(incremental.everything_changed, is_remote=True),
+    "remote-incremental-follow": partial(incremental.followed, is_capped=False),
+    "remote-incremental-follow-capped": partial(incremental.followed, is_capped=True),
+    "remote-incremental-load": incremental.cold_load,
     "local-small-load": local_small_load,
     "local-small-save": local_small_save,
     "remote-small-load": remote_small_load,

@@ -1,5 +1,6 @@
 """Runs one contender once, in this fresh process, and prints what it measured as JSON."""
 
+import importlib
 import json
 import mmap
 import os
@@ -8,8 +9,6 @@ import sys
 import time
 import zlib
 from pathlib import Path
-
-from benchmarks import contenders
 
 
 def memory(field):
@@ -45,7 +44,9 @@ def reclaim_from_host(nbytes):
 
 
 def main(name, arguments, touched_bytes):
-    work = getattr(contenders, name)(**json.loads(arguments))
+    module, _, function = name.rpartition(".")
+    contenders = importlib.import_module(f"benchmarks.{module or 'contenders'}")
+    work = getattr(contenders, function)(**json.loads(arguments))
     if int(touched_bytes):
         reclaim_from_host(int(touched_bytes))
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the set-up.

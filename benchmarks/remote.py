@@ -25,6 +25,13 @@ class Remote:
     """Straight to the server, for setting up."""
     environment: dict
     """What leads a client through the slow link."""
+    capped_environment: dict
+    """The same, through a link whose connections share one cap."""
+
+    @property
+    def login(self):
+        """tensorquay's options for going straight to the server."""
+        return {"endpoint_url": self.client.meta.endpoint_url, "key": _KEY, "secret": _SECRET}
 
 
 @contextmanager
@@ -73,8 +80,9 @@ def remote_storage(folder: Path, *, tls: bool):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         stack.enter_context(_running(server, env={**os.environ, **settings}, **quiet))
         link = [sys.executable, "-m", "benchmarks.slow_link", str(port)]
-        link_port = int(
-            stack.enter_context(_running(link, stdout=subprocess.PIPE)).stdout.readline()
+        link_port, capped_port = (
+            int(stack.enter_context(_running(it, stdout=subprocess.PIPE)).stdout.readline())
+            for it in (link, [*link, "shared"])
         )
         client = boto3.Session(_KEY, _SECRET, region_name="us-east-1").client(
             "s3", endpoint_url=f"{scheme}://127.0.0.1:{port}", verify=authority
@@ -90,4 +98,5 @@ def remote_storage(folder: Path, *, tls: bool):
         }
         if tls:
             environment |= {"AWS_CA_BUNDLE": authority, "SSL_CERT_FILE": authority}
-        yield Remote(client, environment)
+        capped = environment | {"AWS_ENDPOINT_URL": f"{scheme}://127.0.0.1:{capped_port}"}
+        yield Remote(client, environment, capped)

@@ -63,7 +63,8 @@ def draw_chart(measured, path):
         f"{case.title}: {label}": _median(runs) / _median(results[OURS])
         for case, results in measured
         for label, runs in results.items()
-        if label != OURS and not case.entrants[label].function.startswith("tensorquay")
+        if not case.entrants[label].function.startswith(("tensorquay", "incremental"))
+        and label != OURS
     }
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tensorquay", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8.5, 0.26 * len(bars) + 0.9), layout="constrained")

@@ -13,12 +13,7 @@ def remote_snapshot(inputs):
     os.mkdir(source := inputs.path("snapshot-source"))
     shutil.copyfile(inputs.weights(), f"{source}/model.safetensors")
     remote, url = inputs.remote(False), f"s3://{BUCKET}/mirror"
-    login = {
-        "endpoint_url": remote.client.meta.endpoint_url,
-        "key": remote.environment["AWS_ACCESS_KEY_ID"],
-        "secret": remote.environment["AWS_SECRET_ACCESS_KEY"],
-    }
-    tq.sync(source, url, storage_options=login)
+    tq.sync(source, url, storage_options=remote.login)
     shutil.rmtree(source)
     entrants = {
         OURS: enter("tensorquay_snapshot", url=url, disk_dir=inputs.path("snapshots")),
