@@ -12,6 +12,11 @@ INDEX = "model.safetensors.index.json"
 PATIENCE = 60
 
 _BOOKKEEPING = ("init", "cleanup", "translate_name", "random_access_file.cleanup")
+_READS = (
+    *("new_random_access_file", "random_access_file.read", "random_access_file.readv"),
+    *("random_access_file.stat", "stat", "path_exists", "paths_exist", "is_directory"),
+    *("get_file_size", "get_children", "get_matching_paths", "identity"),
+)
 
 
 def state(version):
@@ -61,6 +66,11 @@ class Steps:
 
 def reaches_storage(call):
     return call.operation not in _BOOKKEEPING
+
+
+def may_change_storage(call):
+    """A process that dies at a read leaves what it would leave by dying at the next of these."""
+    return reaches_storage(call) and call.operation not in _READS
 
 
 def hooked(url, hook, scheme="hooked"):

@@ -21,7 +21,15 @@ from tensorquay.filesystems._folders.file_checksum import FileChecksum
 from tests.support.command import run
 from tests.support.mirrors import MANIFEST, SHARDS, get, manifest_of, model, put, tree
 from tests.support.mirrors import quick as quick
-from tests.support.saves import INDEX, flip_last_byte, hooked, reaches_storage, state, version_of
+from tests.support.saves import (
+    INDEX,
+    flip_last_byte,
+    hooked,
+    may_change_storage,
+    reaches_storage,
+    state,
+    version_of,
+)
 from tests.support.saves import root as root
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -292,6 +300,21 @@ _CHANGES = {
 }
 
 
+class Death:
+    """A hook that fails the change of this number, and every operation after it."""
+
+    def __init__(self, number, error):
+        self._number, self._error, self._changes = number, error, itertools.count()
+        self.has_struck = False
+
+    def __call__(self, call, proceed):
+        if may_change_storage(call) and next(self._changes) == self._number:
+            self.has_struck = True
+        if self.has_struck and reaches_storage(call):
+            raise self._error("the process is dead")
+        return proceed()
+
+
 class TestOurOwnWrites:
     @pytest.fixture
     def mirror(self, root, tmp_path_factory):
@@ -336,23 +359,18 @@ class TestOurOwnWrites:
 
     @pytest.mark.parametrize("name", ["", "/w.npy"])
     def test_a_save_that_dies_leaves_nothing_false_in_it(self, tmp_path, name):
-        def die_at(call, proceed):
-            if reaches_storage(call) and next(calls) >= number:
-                raise tq.UnavailableError("the process is dead")
-            return proceed()
-
         def value(version):
             return np.full(2, version) if name else state(version)
 
         tq.save(f"{tmp_path}/s{name}", value(1))
         for number in itertools.count():
             tq.sync(tmp_path / "s", tmp_path / "m", delete=True)
-            calls = itertools.count()
+            death = Death(number, tq.UnavailableError)
             with suppress(tq.UnavailableError), warnings.catch_warnings(action="ignore"):
-                tq.save(hooked(f"{tmp_path}/m{name}", die_at), value(2))
+                tq.save(hooked(f"{tmp_path}/m{name}", death), value(2))
             assert run("verify", tmp_path / "m").exit_code != 1
             tq.sync(tmp_path / "m", tmp_path / "copy", delete=True)
-            if next(calls) <= number:
+            if not death.has_struck:
                 break
         assert tree(tmp_path / "copy") != tree(tmp_path / "s")
 
@@ -361,11 +379,6 @@ class TestOurOwnWrites:
     def test_nor_does_it_hide_files_from_a_reader_who_cannot_list(
         self, http_server, tmp_path_factory, name, error
     ):
-        def die_at(call, proceed):
-            if reaches_storage(call) and next(calls) >= number:
-                raise error("the process is dead")
-            return proceed()
-
         source, copy = (tmp_path_factory.mktemp(it) for it in ("source", "copy"))
         served, url, refusals = http_server.root / "m", f"{http_server.url}/m", 0
         tq.save(f"{source}{name}", np.ones(2) if name else state(1))
@@ -373,16 +386,16 @@ class TestOurOwnWrites:
         for number in itertools.count():
             shutil.rmtree(served, ignore_errors=True)
             tq.sync(source, served)
-            calls = itertools.count()
+            death = Death(number, error)
             with suppress(error), warnings.catch_warnings(action="ignore"):
-                tq.save(hooked(f"{served}{name}", die_at), np.zeros(3) if name else state(2))
+                tq.save(hooked(f"{served}{name}", death), np.zeros(3) if name else state(2))
             try:
                 tq.sync(url, copy, delete=True)
             except tq.FailedPreconditionError as refusal:
                 refusals += "is unfinished" in str(refusal)
             else:
                 assert len(tq.load(f"{copy}{name}"))
-            if next(calls) <= number:
+            if not death.has_struck:
                 break
             tq.sync(source, served)
             assert "withdrawn" not in manifest_of(served)

@@ -14,7 +14,14 @@ from tensorquay.filesystems._folders import sync_marks
 from tests.support.command import run
 from tests.support.mirrors import MANIFEST, SHARDS, bodies_moved, manifest_of, model, put, tree
 from tests.support.mirrors import quick as quick
-from tests.support.saves import INDEX, hooked, reaches_storage, state, version_of
+from tests.support.saves import (
+    INDEX,
+    hooked,
+    may_change_storage,
+    reaches_storage,
+    state,
+    version_of,
+)
 from tests.support.saves import root as root
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "error::UserWarning")
@@ -120,7 +127,7 @@ def all_readers(mirror, scratch):
 def killed_sync(source, mirror, number):
     if (child := os.fork()) == 0:
         try:
-            hook = At(number, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            hook = At(number, lambda: os.kill(os.getpid(), signal.SIGKILL), may_change_storage)
             tq.sync(source, hooked(mirror, hook), delete=True)
             os._exit(0)
         finally:

@@ -17,6 +17,7 @@ from tests.support.saves import (
     Steps,
     files_under,
     hooked,
+    may_change_storage,
     reaches_storage,
 )
 from tests.support.saves import root as root
@@ -61,6 +62,8 @@ class Fault:
             return proceed()
         if self.struck and self.kind in ("death", "outage"):  # Nothing more reaches the storage.
             self._strike()
+        if self.kind in ("death", "SIGKILL") and not may_change_storage(call):
+            return proceed()
         if next(self._count) != self.at:
             if call.operation not in _CHANGES or next(self._count) != self.at:
                 return proceed()
