@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -39,6 +40,26 @@ _OFFLINE_ENVIRONMENT = {
 }
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: starts early, so that no worker ends the run alone")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking the millions of objects that the imports make."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment(tmp_path_factory):
     """Neither the developer's settings nor their cloud accounts reach a test."""
@@ -59,3 +80,11 @@ def _private_environment(tmp_path_factory):
 def _fresh_runtime():
     """Each test starts with default settings, empty caches and counters, and no registrations."""
     runtime.__init__()
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell. The tests of the local writer override this fixture."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # A bad descriptor still fails.
+        yield

@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import tensorquay as tq
 from tests.support.requirements import missing, need_module
 from tests.support.servers.s3 import run_s3_server
 from tests.test_docs import BLOCK, ROOT
 
 
+@pytest.mark.long
 def test_a_mirrored_model_generates_text_again_with_its_storage_stopped(tmp_path):
     for module in ("torch", "transformers", "huggingface_hub"):
         need_module(module)

@@ -59,5 +59,4 @@ def bodies_moved(events):
 def quick(monkeypatch):
     """A test module imports it."""
     monkeypatch.setattr(RetryPolicy, "_delay", staticmethod(lambda *_: 0))
-    monkeypatch.setattr("os.fsync", lambda fd: None)
     tq.configure(io={"retries": 0})

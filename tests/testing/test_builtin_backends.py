@@ -63,6 +63,7 @@ def test_ftp_on_the_generic_adapter_conforms(tmp_path):
         assert_conforms(url, lacking=GENERIC)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("package", "fixture"), [("s3fs", "s3"), ("adlfs", "azure")])
 def test_fsspecs_own_stores_conform_on_the_generic_adapter(package, fixture, request):
     need_module(package)

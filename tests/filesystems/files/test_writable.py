@@ -13,6 +13,11 @@ from tensorquay.filesystems._core.cancellation import cancellable, check_cancell
 from tests.support.watched import read, run_python, write
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk():
+    """These tests keep the real `os.fsync`."""
+
+
 @pytest.fixture
 def url(folder):
     return write(f"{folder}/file", b"old")

@@ -31,7 +31,6 @@ _CHANGES = ("writable_file.close", "delete_file", "rename_file", "copy_file")
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch, tmp_path):
     monkeypatch.setattr(RetryPolicy, "_delay", staticmethod(lambda *_: 0))
-    monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.chdir(tmp_path)
     tq.configure(io={"retries": 0})
 

@@ -124,6 +124,7 @@ def run_s3_server():
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_API_REQUESTS_MAX": "1024",
+            "GOGC": "400",  # Go collects its garbage less often.
         }
         with run_server(_minio, ready_path="/minio/health/cluster", environment=settings) as url:
             yield S3Server(url, is_minio=True)
@@ -134,12 +135,38 @@ def run_s3_server():
         yield server
 
 
+def _remembered(function, key):
+    """Remembers the results of `function` under `key` of its arguments, unless that is None."""
+    results = {}
+
+    def call(*arguments, **options):
+        if (name := key(*arguments, **options)) is None:
+            return function(*arguments, **options)
+        if name not in results:
+            results[name] = function(*arguments, **options), options  # Keeps their ids in use.
+        return results[name][0]
+
+    return call
+
+
+def _start_clients_quickly(patch):
+    """Each test makes new clients, and botocore would work out the same things for every one."""
+    loader = need_module("botocore.loaders").JSONFileLoader
+    patch.setattr(loader, "load_file", staticmethod(cache(loader().load_file)))
+    hooks, endpoints = need_module("botocore.hooks"), need_module("botocore.endpoint_provider")
+    for owner, name, key in (
+        (endpoints, "RuleSet", lambda rules, partitions, **_: (id(rules), id(partitions))),
+        (hooks, "accepts_kwargs", lambda handler: getattr(handler, "__code__", None)),
+        (hooks.EventAliaser, "_alias_event_name", lambda aliaser, event: event),
+    ):
+        if hasattr(owner, name):  # Another release of botocore may lack it, and is only slower.
+            patch.setattr(owner, name, _remembered(getattr(owner, name), key))
+
+
 @pytest.fixture(scope="session")
 def s3_server():
-    loader = need_module("botocore.loaders").JSONFileLoader
-    load = cache(loader().load_file)  # Each test's new client would parse megabytes of JSON.
     with run_s3_server() as server, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loader, "load_file", staticmethod(load))
+        _start_clients_quickly(patch)
         yield server
 
 

@@ -32,7 +32,8 @@ def _is_ready(port, path):
 @contextmanager
 def run_server(command, *, ready_path="/", environment=None):
     """Runs `command(port, folder)` in a folder of its own, and gives its URL once it answers."""
-    with tempfile.TemporaryDirectory(prefix="test-server-") as folder:
+    parent = os.environ.get("TEST_SERVER_FOLDER")
+    with tempfile.TemporaryDirectory(prefix="test-server-", dir=parent) as folder:
         log = Path(folder, "log")
         for _ in range(3):  # Another process may take the port first.
             port, deadline = free_port(), time.monotonic() + _STARTUP_SECONDS
