@@ -10,6 +10,8 @@ TORCH := torch==2.13.0
 unexport URL
 export DEMO_URL := $(value URL)
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench fuzz
 
