@@ -1,6 +1,7 @@
 """The writable file: published whole by `close`, or not at all."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,14 @@ from tensorquay.plugin_api._errors import Error, FailedPreconditionError, Invali
 from tensorquay.plugin_api._handles import WriteHandle
 from tensorquay.plugin_api._location import Url
 from tensorquay.plugin_api._tables import WriteOptions
+
+
+class Overwriting(ABC):
+    """A built-in plugin's writer that can go back in its unpublished file."""
+
+    @abstractmethod
+    def overwrite_start(self, data: bytes) -> bool:
+        """Gives False if it failed. Nothing is appended afterwards."""
 
 
 class WritableFile(AbortedOnError):
@@ -40,6 +49,12 @@ class WritableFile(AbortedOnError):
     def append(self, data: Any) -> None:
         """Adds all of a bytes-like object, which the caller may reuse afterwards."""
         self._run(lambda: self._handle.append(byte_view(data)))
+
+    def _overwrite_start(self, data: bytes) -> bool:
+        """Replaces the first bytes. Gives False if the storage cannot: plugins only append."""
+        self._check_usable()
+        writer = self._handle._handle
+        return isinstance(writer, Overwriting) and writer.overwrite_start(data)
 
     def tell(self) -> int:
         self._check_usable()

@@ -1,8 +1,6 @@
 """torch tensors: shared with NumPy on the CPU, and moved in pieces to and from other devices."""
 
-import threading
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +8,6 @@ import numpy as np
 import torch
 from torch.utils import dlpack
 
-from tensorquay._fork import after_fork
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._frameworks import (
     Described,
@@ -21,9 +18,11 @@ from tensorquay.tensor_io._frameworks import (
     is_dtensor,
 )
 from tensorquay.tensor_io._frameworks import numpy as arrays
+from tensorquay.tensor_io._frameworks.torch_devices import pin, using, wait_for
 from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model.host_memory import Pin, pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Entry, Packing
-from tensorquay.tensor_io._model.outgoing import OutgoingTensor
+from tensorquay.tensor_io._model.outgoing import DeviceSource, OutgoingTensor
 
 TAKES_WHOLE_ARRAYS = False
 division = dtensor.division
@@ -61,31 +60,19 @@ def _is_on_host(device: Any) -> bool:
     return bool(device.type == "cpu")
 
 
-def _wait_for(device: Any) -> None:
-    """Workers copy on the default stream, so the caller's streams must be done first."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _pin_for(device: Any) -> Pin | None:
+    """None unless memory can be pinned for the device. In tests, the CPU stands in for CUDA."""
+    is_cuda = device.type in ("cpu", "cuda") and not _is_on_host(device)
+    return partial(pin, device) if is_cuda else None
 
 
-class _DeviceLock:
-    """Lets one thread at a time use a device other than CUDA. MPS crashes under several."""
-
-    def __init__(self) -> None:
-        self._renew()
-        after_fork(self, _DeviceLock._renew)
-
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
-
-    def __call__(self, device: Any) -> AbstractContextManager[object]:
-        return nullcontext() if device.type in ("cpu", "cuda") else self._lock
-
-
-_using = _DeviceLock()
+def _copy_out(tensor: Any, box: tuple[slice, ...], out: Array) -> None:
+    with using(tensor.device):
+        _as_tensor(out).view(tensor.dtype).copy_(tensor[(*box, ...)].resolve_conj().resolve_neg())
 
 
 def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
-    with _using(tensor.device):
+    with using(tensor.device):
         return _as_array(tensor[(*box, ...)].cpu().resolve_conj().resolve_neg())
 
 
@@ -111,12 +98,15 @@ def describe(name: str, tensor: Any) -> Described:
         raise TypeError(f"{tensor.dtype} cannot be stored")
     kind, tensor, shape = _kind_of(tensor), tensor.detach(), tuple(tensor.shape)
     lazy = tensor.is_conj(), tensor.is_neg()
-    _wait_for(tensor.device)
+    wait_for(tensor.device)
     address = tensor.data_ptr()  # 0 for every empty tensor, and for all on XLA and lazy devices.
     if not address and tensor.numel() and _is_on_host(tensor.device):
         raise TypeError("its storage has been freed, so it has no values")
-    is_shared = _is_on_host(tensor.device) and not any(lazy)
-    source = _as_array(tensor) if is_shared else partial(_stage, tensor)
+    source: Any = partial(_stage, tensor)
+    if _is_on_host(tensor.device) and not any(lazy):
+        source = _as_array(tensor)
+    elif pins := _pin_for(tensor.device):
+        source = DeviceSource(_TO_NUMPY[tensor.dtype], shape, partial(_copy_out, tensor), pins)
     packing = Packing("F4", (*shape[:-1], 2 * shape[-1])) if tensor.dtype == _FLOAT4_PAIR else None
     outgoing = OutgoingTensor(name, _TO_NUMPY[tensor.dtype], shape, source, packing)
     memory = tensor.device, address, shape, tensor.stride(), tensor.dtype, lazy
@@ -128,7 +118,9 @@ class _DeviceDestination:
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
-        _wait_for(tensor.device)
+        wait_for(tensor.device)
+        if pins := _pin_for(tensor.device):
+            pinned_buffers.serve(self, pins)
 
     def footprint(self) -> Footprint:
         tensor, itemsize = self.tensor, self.tensor.element_size()
@@ -141,8 +133,10 @@ class _DeviceDestination:
     def __setitem__(self, box: Any, values: Array) -> None:
         dtype = _TO_NUMPY[self.tensor.dtype]
         staged = _as_tensor(np.require(values, dtype, ["C", "A", "W"]))
-        with _using(self.tensor.device), torch.inference_mode(self.tensor.is_inference()):
-            self.tensor[box].copy_(staged.view(self.tensor.dtype))
+        with using(self.tensor.device), torch.inference_mode(self.tensor.is_inference()):
+            target = self.tensor[box].copy_(staged.view(self.tensor.dtype))
+            if not target.is_contiguous():  # A kernel that torch does not wait for scatters these.
+                wait_for(target.device)
 
 
 def destination(tensor: Any) -> Any:
@@ -193,7 +187,7 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Any:
         device = device.device
     if device is None:
         return np.empty(entry.shape, dtype)
-    with _using(device):
+    with using(device):
         return _DeviceDestination(torch.empty(entry.shape, dtype=_to_torch(dtype), device=device))
 
 
@@ -220,9 +214,11 @@ def join(entry: Entry, filled: Mapping[Ranges, Any], kind: str, device: Any) -> 
         (local,) = parts.values()
     else:
         shape = (0,) if axes is None else dtensor.local_shape(axes)
-        local = torch.empty(shape, dtype=_to_torch(entry.dtype), device=where or "cpu")
-        for box, part in parts.items():
-            local[dtensor.places(axes or [])[box]] = part
+        with using(where := where or torch.device("cpu")):
+            local = torch.empty(shape, dtype=_to_torch(entry.dtype), device=where)
+            for box, part in parts.items():
+                local[dtensor.places(axes or [])[box]] = part
+            wait_for(where)
     whole = torch.empty(entry.shape, device="meta")
     tensor = torch.distributed.tensor.DTensor.from_local(
         local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tensorquay.plugin_api._location import Location
+from tensorquay.tensor_io._model.host_memory import Pin, pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Packing, Shape
 
 STAGING_BYTES = 8 << 20
@@ -26,6 +27,24 @@ def raw_bytes(array: Array) -> memoryview:
         return array.data.cast("B")
     except (TypeError, ValueError):  # It is empty, or the buffer protocol lacks its dtype.
         return array.reshape(-1).view(np.uint8).data
+
+
+@dataclass(slots=True, eq=False)
+class DeviceSource:
+    """The values of a tensor on a device that copies fastest into pinned memory."""
+
+    dtype: np.dtype[Any]
+    shape: Shape
+    copy_out: Callable[[tuple[slice, ...], Array], None]
+    """Copies a box into a C-contiguous array, and returns when the values are there."""
+    pin: Pin
+
+    def __call__(self, box: tuple[slice, ...]) -> Array:
+        cut = [len(range(size)[rows]) for size, rows in zip(self.shape, box, strict=False)]
+        shape = (*cut, *self.shape[len(box) :])
+        memory = pinned_buffers.take(math.prod(shape) * self.dtype.itemsize, self.pin)
+        self.copy_out(box, values := memory.view(self.dtype).reshape(shape))
+        return values
 
 
 @dataclass(slots=True, eq=False)

@@ -17,6 +17,7 @@ from tensorquay.tensor_io._formats.parsing import REFUSALS
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.annotations import REWRITE_HINT
 from tensorquay.tensor_io._model.checksums import Checksum, ChunkedXxh3, Crc
+from tensorquay.tensor_io._model.host_memory import pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Entry, Piece
 from tensorquay.tensor_io._model.outgoing import raw_bytes
 from tensorquay.tensor_io._model.progress import Progress
@@ -132,7 +133,8 @@ def fetch_spans(
     progress.expect(asked)
     backend, most = source.file(first).backend, runtime.settings.io.max_concurrency
     if backend.capabilities.local or (bulk and _are_on_disk(source, requests)):
-        most = 2 * (os.cpu_count() or 1)  # Each core has a thread to run while another waits.
+        # Each core has a thread to run while another waits.
+        most = pinned_buffers.most_readers(2 * (os.cpu_count() or 1))
     elif bulk and backend.ops.random_access_file and backend.ops.random_access_file.readv:
         requests = _joined_evenly(requests, most)
     tasks = [partial(_fetch, source, request, progress, bulk) for request in requests]
@@ -153,7 +155,11 @@ def _fetch(source: Source, request: Request, progress: Progress, bulk: bool) -> 
     spans, scratch_bytes = request.spans, request.scratch_bytes
     reserved = scratch_bytes and scratch_bytes + max([span.decoded_bytes for span in spans])
     with runtime.caches.budget.reserve(reserved) if reserved else nullcontext():
-        scratch = np.empty(scratch_bytes, np.uint8).data
+        # A decoder may keep its input, and a forked child could not read that if it were pinned.
+        may_pin = scratch_bytes and all(span.piece.decode is None for span in spans)
+        scratch = (
+            pinned_buffers.scratch(scratch_bytes) if may_pin else np.empty(scratch_bytes, np.uint8)
+        ).data
         buffers, received, position = [], [], request.offset
         for span in spans:
             if gap := span.offset - position:

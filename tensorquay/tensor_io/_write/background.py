@@ -7,7 +7,6 @@ a coordinator.
 
 import atexit
 import importlib
-import mmap
 import os
 import sys
 import threading
@@ -22,6 +21,7 @@ from tensorquay.filesystems._core.cancellation import cancellable
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.plugin_api._errors import FailedPreconditionError
 from tensorquay.plugin_api._location import LOCAL
+from tensorquay.tensor_io._model.host_memory import HostMemory
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._write.exit_status import fail_exit_status
 from tensorquay.tensor_io._write.staging import snapshot
@@ -62,7 +62,7 @@ class _Save(Future[None]):
 
 
 class SaveQueue:
-    _spare: list[mmap.mmap]
+    _spare: list[HostMemory]
     """The last snapshot's memory, once written. It is popped for reuse, so no reference stays."""
 
     def __init__(self) -> None:

@@ -15,9 +15,10 @@ from xxhash import xxh3_64_digest, xxh3_128_digest, xxh3_128_hexdigest
 from tensorquay._fork import after_fork
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.tensor_io._formats.incremental import patches as codec
+from tensorquay.tensor_io._model.host_memory import allocate
 from tensorquay.tensor_io._model.index import Array
 from tensorquay.tensor_io._model.outgoing import STAGING_BYTES, OutgoingTensor, batches
-from tensorquay.tensor_io._write.staging import allocate, thread_count
+from tensorquay.tensor_io._write.staging import thread_count
 
 _LARGEST_PATCH = 0.25
 """Of its tensor's size. A load would spend more on a larger one than the save gains."""

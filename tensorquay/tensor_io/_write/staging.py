@@ -1,20 +1,18 @@
 """Copies a state's tensors into memory that is kept from one background save to the next."""
 
-import mmap
 import os
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorquay.filesystems._core.runtime import runtime
-from tensorquay.plugin_api._errors import ResourceExhaustedError
+from tensorquay.tensor_io._model.host_memory import HostMemory, allocate
 from tensorquay.tensor_io._model.index import Array
 from tensorquay.tensor_io._model.outgoing import (
     STAGING_BYTES,
+    DeviceSource,
     OutgoingTensor,
     batches,
     boxes,
@@ -24,7 +22,6 @@ from tensorquay.tensor_io._model.outgoing import (
 _ALIGNMENT = 64
 _HOST_BOX_BYTES = 64 << 20  # Large copies bypass the processor's caches, which is faster.
 _MOST_THREADS = 16  # More would only compete for memory bandwidth.
-_MADV_WIPEONFORK = 18  # Linux has it, and the mmap module does not name it.
 
 
 class _Copy(NamedTuple):
@@ -34,7 +31,7 @@ class _Copy(NamedTuple):
     nbytes: int
 
 
-def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mmap.mmap:
+def snapshot(tensors: Sequence[OutgoingTensor], memory: HostMemory | None) -> HostMemory:
     """Points each tensor at a copy of its values, in `memory` if that is large enough.
 
     Returns the memory that holds the copies. The caller must keep no other reference to `memory`,
@@ -43,6 +40,9 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mma
     sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
     if memory is None or len(memory) < sum(sizes):
         memory = allocate(sum(sizes))
+    on_device = [(it.source, it.nbytes) for it in tensors if isinstance(it.source, DeviceSource)]
+    if 2 * sum(nbytes for _, nbytes in on_device) > len(memory):  # Pinned memory is scarce.
+        memory.pin(on_device[0][0].pin)
     whole = np.frombuffer(memory, np.uint8)
     arrays, copies, offset = [], [], 0
     for tensor, size in zip(tensors, sizes, strict=True):
@@ -66,8 +66,11 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: mmap.mmap | None) -> mma
 
 def _copy(batch: Sequence[_Copy]) -> None:
     for tensor, staged, box, _ in batch:
-        source = tensor.source
-        np.copyto(view_of(staged, box), source(box) if callable(source) else view_of(source, box))
+        source, out = tensor.source, view_of(staged, box)
+        if isinstance(source, DeviceSource):
+            source.copy_out(box, out)
+        else:
+            np.copyto(out, source(box) if callable(source) else view_of(source, box))
 
 
 def thread_count(tensors: Sequence[OutgoingTensor]) -> int:
@@ -75,18 +78,3 @@ def thread_count(tensors: Sequence[OutgoingTensor]) -> int:
     if any(callable(tensor.source) for tensor in tensors):  # Each thread holds one box in memory.
         return max(1, min(most, runtime.settings.io.max_buffer_bytes // STAGING_BYTES))
     return most
-
-
-def allocate(nbytes: int) -> mmap.mmap:
-    try:
-        memory = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
-    except (OSError, OverflowError) as cause:
-        raise ResourceExhaustedError(
-            f"there is no memory for a snapshot of {nbytes} bytes; a plain `save` needs none"
-        ) from cause
-    if sys.platform == "linux":
-        # If a forked data loader shared these pages, the next snapshot would copy each again.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-            with suppress(OSError):
-                memory.madvise(advice)
-    return memory

@@ -102,8 +102,8 @@ def test_a_tensor_that_is_not_in_host_memory_is_fetched_in_bounded_boxes():
 
 
 def test_staging_memory_is_allocated_again_only_for_a_larger_state(tmp_path, monkeypatch):
-    sizes, allocate = [], staging._allocate
-    monkeypatch.setattr(staging, "_allocate", lambda n: sizes.append(n) or allocate(n))
+    sizes, allocate = [], staging.allocate
+    monkeypatch.setattr(staging, "allocate", lambda n: sizes.append(n) or allocate(n))
     run = tq.CheckpointManager(tmp_path)
     for step, size in enumerate([1024, 1024, 64, 1024, 2048, 1024]):
         run.save_async(step, {"w": np.full(size, step, np.uint8)})

@@ -8,6 +8,7 @@ from contextlib import suppress
 from tensorquay._descriptors import open_binary
 from tensorquay.filesystems._core.cancellation import check_cancelled
 from tensorquay.filesystems._core.temporary import temporary_name
+from tensorquay.filesystems._files.writable import Overwriting
 from tensorquay.filesystems._plugins.local import naming
 from tensorquay.plugin_api import _errors as errors
 
@@ -36,7 +37,7 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
-class LocalWriter:
+class LocalWriter(Overwriting):
     def __init__(self, fd: int, target: str, temporary: str | None, exclusive: bool) -> None:
         self._fd: int | None = fd
         self._target = target
@@ -87,6 +88,12 @@ class LocalWriter:
                 with suppress(OSError):
                     os.posix_fadvise(self._fd, self._written_back, pending, os.POSIX_FADV_DONTNEED)
                 self._written_back = self._position
+
+    def overwrite_start(self, data: bytes) -> bool:
+        assert self._fd is not None
+        with suppress(OSError):  # Some mounts of object stores take only sequential writes.
+            return os.lseek(self._fd, 0, os.SEEK_SET) == 0 and os.write(self._fd, data) == len(data)
+        return False
 
     def tell(self) -> int:
         return self._position

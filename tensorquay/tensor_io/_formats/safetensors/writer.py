@@ -2,20 +2,28 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._files.writable import WritableFile, open_writable
 from tensorquay.plugin_api._errors import InvalidArgumentError
-from tensorquay.plugin_api._location import Location
+from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.tensor_io._formats.safetensors import reader as layout
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.annotations import FORMAT_VERSION, VERSION_KEY
 from tensorquay.tensor_io._model.checksums import ChunkedXxh3
 from tensorquay.tensor_io._model.limits import INDEX_BYTES
-from tensorquay.tensor_io._model.outgoing import STAGING_BYTES, OutgoingTensor, WriteJob, batches
+from tensorquay.tensor_io._model.outgoing import (
+    STAGING_BYTES,
+    DeviceSource,
+    OutgoingTensor,
+    WriteJob,
+    batches,
+)
 
 DEFAULT_METADATA = {"format": "pt"}  # transformers refuses a file without it.
 
@@ -78,19 +86,31 @@ def write_file(job: WriteJob) -> None:
     total = sum(tensor.nbytes for tensor in job.tensors)
     checksum = ChunkedXxh3(job.checksum_chunk or chunk_size_for(total))
     ordered = in_file_order(job.tensors)
-    metadata = {
-        layout.HEADER_CHECKSUM_KEY: "0" * 16,
-        VERSION_KEY: FORMAT_VERSION,
-        layout.CHUNK_SIZE_KEY: str(checksum.chunk_size),
-        layout.CHECKSUMS_KEY: _digests_in_parallel(ordered, checksum).hex(),
-        **job.annotations,
-        **DEFAULT_METADATA,
-        **job.metadata,
-    }
-    signed = encode_header(job.tensors, metadata)[layout.SIGNED_FROM :]
-    header = layout.SIGNED_START + layout.text_checksum(signed).encode() + signed
-    buffers = (buffer for tensor in ordered for buffer in tensor.buffers())
-    _write(job.location, job.storage_options, header, ordered, buffers, job.advance)
+
+    def header_with(digests: bytes | bytearray) -> bytes:
+        metadata = {
+            layout.HEADER_CHECKSUM_KEY: "0" * 16,
+            VERSION_KEY: FORMAT_VERSION,
+            layout.CHUNK_SIZE_KEY: str(checksum.chunk_size),
+            layout.CHECKSUMS_KEY: digests.hex(),
+            **job.annotations,
+            **DEFAULT_METADATA,
+            **job.metadata,
+        }
+        signed = encode_header(job.tensors, metadata)[layout.SIGNED_FROM :]
+        return layout.SIGNED_START + layout.text_checksum(signed).encode() + signed
+
+    write, advance = partial(_write, job.location, job.storage_options), job.advance
+    if job.location.scheme == LOCAL and any(callable(it.source) for it in ordered):
+        # Fetch each value only once, and fill in the header's checksums afterwards.
+        blank = header_with(bytes(sum(checksum.digest_size(it.nbytes) for it in ordered)))
+        hashed = _hashed(ordered, checksum, digests := bytearray())
+        if write(blank, ordered, hashed, advance, lambda: header_with(digests)):
+            return
+        header, advance = header_with(digests), lambda nbytes: None
+    else:
+        header = header_with(_digests_in_parallel(ordered, checksum))
+    write(header, ordered, (buffer for it in ordered for buffer in it.buffers()), advance)
 
 
 def write_shard(
@@ -144,31 +164,67 @@ def _write(
     tensors: Sequence[OutgoingTensor],
     buffers: Iterator[memoryview],
     advance: Callable[[int], None],
+    final_header: Callable[[], bytes] | None = None,
 ) -> int:
+    """Gives the file's size. It is 0, and nothing is published, if `final_header` was refused."""
     size = 8 + len(header) + sum(tensor.nbytes for tensor in tensors)
+    length = len(header).to_bytes(8, "little")
     with open_writable(location.url, size_hint=size, storage_options=storage_options) as file:
-        file.append(len(header).to_bytes(8, "little") + header)
-        append_gathered(file, buffers, advance)
+        file.append(length + header)
+        ahead = any(type(tensor.source) is DeviceSource for tensor in tensors)
+        append_gathered(file, buffers, advance, ahead=ahead)
+        if final_header and not file._overwrite_start(length + final_header()):
+            file.abort()
+            return 0
     return size
 
 
 def append_gathered(
-    file: WritableFile, buffers: Iterator[memoryview], advance: Callable[[int], None]
+    file: WritableFile,
+    buffers: Iterator[memoryview],
+    advance: Callable[[int], None],
+    *,
+    ahead: bool = False,
 ) -> None:
-    """Joins small tensors, so that the calls to the plugin grow with bytes and not tensors."""
-    gathered = bytearray()
-
-    def send(data: bytearray | memoryview) -> None:
-        if data:
+    """With `ahead`, a worker makes the next buffer while this thread writes one."""
+    with closing(_one_ahead(_gathered(buffers)) if ahead else _gathered(buffers)) as parts:
+        for data in parts:
             file.append(data)
             advance(len(data))
 
+
+def _gathered(buffers: Iterator[memoryview]) -> Generator[memoryview, None, None]:
+    """Joins small tensors, so that the calls to the plugin grow with bytes and not tensors."""
+    gathered = bytearray()
     for buffer in buffers:
-        if len(gathered) + len(buffer) > _GATHERED_BYTES:
-            send(gathered)
+        if gathered and len(gathered) + len(buffer) > _GATHERED_BYTES:
+            yield memoryview(gathered)
             gathered = bytearray()
         if len(buffer) > _GATHERED_BYTES // 2 and not gathered:
-            send(buffer)
+            yield buffer
         else:
             gathered += buffer
-    send(gathered)
+    if gathered:
+        yield memoryview(gathered)
+
+
+def _one_ahead(buffers: Iterator[memoryview]) -> Generator[memoryview, None, None]:
+    """Advances `buffers` on a worker, or here if no worker has started by the time it is due."""
+
+    def make(coming: Future[memoryview | None]) -> None:
+        if coming.set_running_or_notify_cancel():
+            try:
+                coming.set_result(next(buffers, None))
+            except BaseException as error:
+                coming.set_exception(error)
+
+    data = next(buffers, None)
+    while data is not None:
+        coming: Future[memoryview | None] = Future()
+        try:
+            runtime.workers.submit(partial(make, coming), urgent=True)
+            yield data
+        finally:
+            if not coming.cancel():
+                wait([coming])  # Even a failed save returns only once the device has finished.
+        data = next(buffers, None) if coming.cancelled() else coming.result()
