@@ -26,7 +26,6 @@ from tensorquay.filesystems._files.random_access import RandomAccessFile, open_r
 from tensorquay.filesystems._files.region import ReadOnlyMemoryRegion, open_region
 from tensorquay.filesystems._files.streams import open
 from tensorquay.filesystems._files.writable import WritableFile, open_appendable, open_writable
-from tensorquay.filesystems._folders.snapshots.api import snapshot
 from tensorquay.filesystems._folders.sync import SyncReport
 from tensorquay.plugin_api._errors import (
     AbortedError,
@@ -68,7 +67,7 @@ from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._run.manager import CheckpointManager
 from tensorquay.tensor_io._state.leaves import PerRank, Shard
 from tensorquay.tensor_io._state.registered import register_type
-from tensorquay.tensor_io._tools.sync import sync
+from tensorquay.tensor_io._tools.sync import snapshot, sync
 from tensorquay.tensor_io._write.writer import CheckpointWriter
 
 if _TYPE_CHECKING:

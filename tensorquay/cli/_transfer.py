@@ -15,6 +15,7 @@ from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.filesystems._folders.transfer import File
 from tensorquay.plugin_api._location import LOCAL, Location
 from tensorquay.tensor_io._model.progress import reporting
+from tensorquay.tensor_io._run.incremental.plain import open_step
 
 _NOT_NAMES = ("", ".", "..")
 
@@ -84,7 +85,7 @@ def _transfer(sources: Sequence[str], target_url: str, *, moving: bool, recursiv
     if len(sources) > 1 and not (is_folder or may_be_implied):
         raise _refusal("must be a folder, because there are several sources", target)
     failures = Failures()
-    transfer = trees.Transfer(moving=moving, guard=failures.reported)
+    transfer = trees.Transfer(moving=moving, open_step=open_step, guard=failures.reported)
     taken: set[Location] = set()
     for url in sources:
         failed_before, source = failures.count, None
@@ -114,8 +115,7 @@ def _transfer(sources: Sequence[str], target_url: str, *, moving: bool, recursiv
         if failures.count > failed_before and source and is_read_by_a_load(source.name):
             transfer.left_out.append((backend, target.child(source.name)))
     with reporting(True, "moving" if moving else "copying") as progress:
-        progress.expect(sum(file.size for file in transfer.files))
-        transfer.run(progress.advance, parallel=True)
+        transfer.run(progress.advance, parallel=True, expect=progress.expect)
     failures.exit_if_any()
 
 

@@ -27,6 +27,7 @@ from tensorquay.integrations._fsspec_output import Compressed, Output
 from tensorquay.integrations._fsspec_switch import set_default
 from tensorquay.plugin_api._location import LOCAL
 from tensorquay.plugin_api._validation import normal_scheme
+from tensorquay.tensor_io._run.incremental.plain import open_step
 
 __all__ = ["FileSystem", "register"]
 
@@ -138,7 +139,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
     ) -> None:
         skips_missing = recursive if on_error is None else on_error != "raise"
         guard = partial(suppress, FileNotFoundError) if skips_missing else nullcontext
-        transfer = Transfer(moving=False, guard=guard, creates_parents=True)
+        transfer = Transfer(moving=False, open_step=open_step, guard=guard, creates_parents=True)
         self._plan(transfer, self._pairs("copy", path1, path2, recursive, maxdepth)).run()
 
     def mv(
@@ -147,7 +148,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         # The inherited version copies and then deletes, which loses a file moved onto itself.
         if path1 != path2:
             sources = self.expand_path(path1, recursive=recursive, maxdepth=maxdepth)
-            transfer = Transfer(moving=True, creates_parents=True)
+            transfer = Transfer(moving=True, open_step=open_step, creates_parents=True)
             self._plan(transfer, self._pairs("copy", path1, path2, recursive, maxdepth)).run()
             for source in reversed(sources if recursive else []):
                 self._rmdir_if_empty(source)
@@ -281,7 +282,9 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
                 _report(child, file.size)
             callback.relative_update(1)
 
-        transfer = Transfer(moving=False, creates_parents=True, on_arrived=report)
+        transfer = Transfer(
+            moving=False, open_step=open_step, creates_parents=True, on_arrived=report
+        )
         callback.set_size(len(pairs))
         self._plan(transfer, pairs)
         callback.relative_update(len(pairs) - len(transfer.files))

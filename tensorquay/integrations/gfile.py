@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._folders import trees
+from tensorquay.tensor_io._run.incremental.plain import open_step
 
 __all__ = [
     "GFile",
@@ -251,7 +252,7 @@ def rename(src: _Path, dst: _Path, overwrite: bool = False) -> None:
         return
     old, new = runtime.resolve(source, None), runtime.resolve(target, None)
     if not (trees.is_within(old[1], new[1]) and trees.is_within(new[1], old[1])):
-        move = trees.Transfer(moving=True, creates_parents=True)
+        move = trees.Transfer(moving=True, open_step=open_step, creates_parents=True)
         move.add_folder(old, new)
         move.run()
     elif old != new and (trees.is_link(*old) or trees.is_link(*new)):

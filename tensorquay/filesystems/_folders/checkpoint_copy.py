@@ -51,7 +51,7 @@ class CheckpointCopy:
                     "weights; remove it, or choose another folder",
                     url=str(folder),
                 )
-            found = _require_finished(source) if names.MANIFEST in arriving else None
+            found = require_finished(source) if names.MANIFEST in arriving else None
             if found is not None and found.step is not None:
                 mark = manifest.Manifest(pending=frozenset(found.files), step={})
                 self._step_marks[backend, folder.child(names.MANIFEST)] = manifest.encode(mark)
@@ -69,7 +69,7 @@ class CheckpointCopy:
                 file.target: transfer.temporary_beside(file.target)
                 for file in self.data
                 if file.target in self._present
-                and not names.OUR_SHARD.fullmatch(file.target[1].name)
+                and not names.is_written_once(file.target[1].name)
                 and _bundle_index(file.target) not in unchanged
             }
 
@@ -88,7 +88,7 @@ class CheckpointCopy:
         outermost = min(
             (parent(file.source) for file in self.files), key=lambda it: len(it[1].path)
         )
-        _require_finished(outermost)
+        require_finished(outermost)
         transfer.require_versions(self.watched(), versions)
         # An old pointer stays, since without it a training script would start from scratch.
         pointers = [file for file in self.indexes if file.target[1].name in names.POINTERS]
@@ -217,7 +217,7 @@ def group_by_checkpoint(files: Iterable[File]) -> tuple[list[CheckpointCopy], li
     return [CheckpointCopy(*group) for group in groups.items()], others
 
 
-def _require_finished(source: Endpoint) -> manifest.Manifest | None:
+def require_finished(source: Endpoint) -> manifest.Manifest | None:
     with suppress(errors.DataLossError):  # A damaged file is copied like any other.
         if (found := manifest.read_if_allowed(source)) and found.is_unfinished:
             raise manifest.unfinished(source[1], found)

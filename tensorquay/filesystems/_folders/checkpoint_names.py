@@ -9,7 +9,7 @@ from tensorquay.plugin_api._location import Location
 JSON_INDEX = re.compile(r".+\.index(\.[^.]+)?\.json", re.DOTALL)
 BUNDLE_INDEX = re.compile(r".+\.index", re.DOTALL)
 BUNDLE_DATA = re.compile(r"(.+)\.data-\d+-of-\d+", re.DOTALL)
-# No two saves share such a name, so a file that has it at both ends holds the same bytes.
+# No two saves share such a name.
 OUR_SHARD = re.compile(r"model-[0-9a-f]{16}(-[0-9]{5,})+\.safetensors")
 # A run has such a folder for each step. The suffix is for a copy of a step that is being replaced.
 STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old)?")
@@ -17,6 +17,9 @@ STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old)?")
 # the step, attempt and rank that wrote it, and a number. The first release's `gc` knows none of it.
 SHARED_FOLDER = "tensorquay-shared"
 SHARED_FILE = re.compile(r"[0-9]{8,200}-[0-9a-f]{16}-[0-9]+-[0-9]+\.(?:base|patch)")
+# A claim or a condemnation speaks for a process that works on this very folder, so no copy has it.
+SHARED_NOTE = re.compile(rf"(?:.*/)?{SHARED_FOLDER}/[0-9a-f]{{16}}\.(?:claim|condemned)", re.DOTALL)
+STEP_INDEX = "tensorquay.index.json"
 
 MANIFEST = "tensorquay.manifest.json"
 # Each of these may name any file in or below its folder. They are listed in the order of writing.
@@ -68,7 +71,12 @@ def superseded_shards(names: Collection[str], written: Collection[str]) -> set[s
 
 def is_read_by_a_load(name: str) -> bool:
     """False for a log or a note, which may change without making a copy of the folder wrong."""
-    return is_index(name) or bool(_TENSOR_FILE.fullmatch(name))
+    return is_index(name) or bool(_TENSOR_FILE.fullmatch(name) or SHARED_FILE.fullmatch(name))
+
+
+def is_written_once(name: str) -> bool:
+    """Whether a file that has this name at both ends of a copy holds the same bytes."""
+    return bool(OUR_SHARD.fullmatch(name) or SHARED_FILE.fullmatch(name))
 
 
 def sending_order(file: Location) -> tuple[int, int, int]:

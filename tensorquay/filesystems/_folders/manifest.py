@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from tensorquay._text import decode_text
 from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.temporary import is_temporary_name
-from tensorquay.filesystems._folders.checkpoint_names import MANIFEST
+from tensorquay.filesystems._folders.checkpoint_names import MANIFEST, SHARED_NOTE
 from tensorquay.filesystems._folders.transfer import Endpoint, open_sized
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._handles import Call
@@ -102,8 +102,9 @@ def is_manifest(name: str) -> bool:
 
 
 def is_content(name: str) -> bool:
-    """False for manifests and for the temporary files of writers, which no manifest lists."""
-    return not is_manifest(name) and not is_temporary_name(name.rpartition("/")[2])
+    """False for manifests and for writers' temporary files and claims, which no manifest lists."""
+    is_passing = is_temporary_name(name.rpartition("/")[2]) or SHARED_NOTE.fullmatch(name)
+    return not (is_manifest(name) or is_passing)
 
 
 def is_inside(name: object) -> bool:

@@ -10,11 +10,12 @@ from tensorquay.filesystems._core.cancellation import run_cleanup
 from tensorquay.filesystems._core.temporary import replaced_by
 from tensorquay.filesystems._folders import manifest, transfer
 from tensorquay.filesystems._folders.checkpoint_names import STEP_FOLDER
-from tensorquay.filesystems._folders.contents import Contents, describe, inside, survey
+from tensorquay.filesystems._folders.contents import Contents, inside, survey
 from tensorquay.filesystems._folders.file_checksum import FileChecksum
 from tensorquay.filesystems._folders.listing import change
 from tensorquay.filesystems._folders.manifest import Entry, Manifest, folders_above, stamp_of
 from tensorquay.filesystems._folders.selection import Selection
+from tensorquay.filesystems._folders.standalone import OpenStep, describe_standalone
 from tensorquay.filesystems._folders.sync_marks import Marks, OvertakenError, entries_below, is_same
 from tensorquay.filesystems._folders.sync_plan import Meter, SyncPlan
 from tensorquay.filesystems._folders.transfer import Endpoint, File
@@ -44,6 +45,7 @@ def sync_folders(
     target: Endpoint,
     selection: Selection,
     meter: Meter,
+    open_step: OpenStep,
     *,
     delete: bool = False,
     dry_run: bool = False,
@@ -60,7 +62,7 @@ def sync_folders(
     deleted: set[str] = set()
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         try:
-            contents = describe(source, selection)
+            contents = describe_standalone(source, selection, open_step)
             _require_files(contents, selection, delete)
             plan = SyncPlan(contents, target, selection, delete)
             plan.decide(meter)

@@ -66,6 +66,7 @@ class SyncPlan:
         self.entries: dict[str, Entry] = {}
         """What is known of the target's files that stay."""
         self.to_copy: list[str] = []
+        self._spared = self._shared_with_unchosen_steps()
         self.to_delete = sorted(filter(self.is_surplus, self.present))
         self.in_the_way = self._find_clashes()
         """The files and folders that must go before the first copy."""
@@ -106,7 +107,18 @@ class SyncPlan:
     def is_surplus(self, name: str) -> bool:
         """Whether a file of the target is to be deleted."""
         is_only_here = manifest.is_content(name) and name not in self.source.files
-        return self.delete and is_only_here and name in self.selection
+        is_spared = name.rpartition("/")[0] in self._spared
+        return self.delete and is_only_here and name in self.selection and not is_spared
+
+    def _shared_with_unchosen_steps(self) -> set[str]:
+        """The shared folders of the runs that keep a step which this sync leaves alone."""
+        paths = ((name, *name.rpartition("/")) for name in self.tree)
+        return {
+            run + slash + checkpoint_names.SHARED_FOLDER
+            for name, run, slash, last in paths
+            if checkpoint_names.STEP_FOLDER.fullmatch(last)
+            and f"{name}/{checkpoint_names.STEP_INDEX}" not in self.selection
+        }
 
     def list_target(self) -> dict[str, FileStat]:
         try:

@@ -13,8 +13,11 @@ from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.cancellation import run_cleanup
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.random_access import REQUEST_BYTES
-from tensorquay.filesystems._folders import transfer
-from tensorquay.filesystems._folders.checkpoint_copy import CheckpointCopy, group_by_checkpoint
+from tensorquay.filesystems._folders import standalone, transfer
+from tensorquay.filesystems._folders.checkpoint_copy import (
+    CheckpointCopy,
+    group_by_checkpoint,
+)
 from tensorquay.filesystems._folders.checkpoint_names import (
     MANIFEST,
     is_index,
@@ -55,9 +58,11 @@ class Transfer:
     `guard` surrounds the work on each path. If it swallows an error, the other paths go on.
     With `creates_parents`, a target's missing parent folders are created.
     `left_out` are the targets of files that failed before they could be added.
+    Without `open_step`, an incremental step is sent as it is stored.
     """
 
     moving: bool
+    open_step: standalone.OpenStep = lambda index, go_along: None
     guard: Callable[[], AbstractContextManager[object]] = nullcontext
     creates_parents: bool = False
     files: list[File] = field(default_factory=list)
@@ -65,6 +70,8 @@ class Transfer:
     on_arrived: Callable[[File], object] = lambda file: None
     _source_folders: list[Endpoint] = field(default_factory=list)
     _whole_folders: set[Endpoint] = field(default_factory=set)
+    _unsent: list[Endpoint] = field(default_factory=list)
+    _needs: dict[Endpoint, set[Endpoint]] = field(default_factory=dict)
     _crosses_disks: bool = False
     _failed: bool = False
     _versions: dict[Endpoint, FileStat] = field(default_factory=dict)
@@ -79,7 +86,8 @@ class Transfer:
         if self.moving:
             if writer.is_directory(new.path) and writer.get_children(new.path):
                 raise FailedPreconditionError(_NOT_EMPTY, url=str(new))
-            if _rename_on_disk(source, target):
+            may_rename = not standalone.splits_a_run(source, target)
+            if may_rename and _rename_on_disk(source, target):
                 return
             if is_link(*source):
                 raise FailedPreconditionError(_IS_LINK, url=str(old))
@@ -108,13 +116,22 @@ class Transfer:
         # It is looked up as the parent of its files, which has no trailing slash.
         self._whole_folders.add((folder[0], folder[1].child("_").parent))
 
-    def run(self, on_copied: OnCopied = lambda count: None, *, parallel: bool = False) -> None:
+    def run(
+        self,
+        on_copied: OnCopied = lambda count: None,
+        *,
+        parallel: bool = False,
+        expect: OnCopied = lambda total: None,
+    ) -> None:
         """Sends the files. Only this method decides their order, and when sources are deleted."""
         self._on_copied, self._parallel = on_copied, parallel
+        self._plan_steps()
+        expect(sum(file.size for file in self.files))
         changed = [file.target for file in self.files]
         if self.moving:  # A manifest that moves with its files stays as it is.
             leaving = {parent(it) for it, _, _ in self.files if it[1].name == MANIFEST}
-            changed += [it for it, _, _ in self.files if leaving.isdisjoint(parents(it))]
+            sources = [*(file.source for file in self.files), *self._unsent]
+            changed += [it for it in sources if leaving.isdisjoint(parents(it))]
         with keeping_manifests(changed):
             self._run()
 
@@ -126,6 +143,17 @@ class Transfer:
         self._on_copied, self._parallel = on_copied, True
         for rank in in_sending_order(self.files, lambda file: file.target[1]):
             self._each_file(partial(self._send, how), rank)
+
+    def _plan_steps(self) -> None:
+        plan = standalone.TransferPlan(self.files, self._whole_folders, self.moving)
+
+        def decide(index: File) -> None:
+            self._note_version(index.source)
+            plan.decide(index, self.open_step)
+
+        self._each(decide, list(plan.undecided))
+        self.files, self._unsent, self._needs = plan.files(), plan.unsent(), plan.needs
+        self.left_out += [index.target for index in plan.undecided]
 
     def _run(self) -> None:
         if len(self.files) == 1 and not (self._whole_folders or self.left_out):
@@ -146,7 +174,9 @@ class Transfer:
     def _can_rename(self) -> bool:
         """Renames that stop half way would leave a checkpoint whole on neither side."""
         is_risky = marks_checkpoint if self._whole_folders else is_index
-        if self._crosses_disks or any(is_risky(file.target[1].name) for file in self.files):
+        if self._crosses_disks or self._unsent:
+            return False
+        if any(is_risky(file.target[1].name) for file in self.files):
             return False
         return all(
             source[0] is target[0] and source[0].capabilities.atomic_rename
@@ -162,7 +192,9 @@ class Transfer:
             self._each_file(partial(self._note_source, in_place), files)
             files = [file for file in files if file not in in_place]
         checkpoints, others = group_by_checkpoint(files)
-        self._each_file(partial(self._send, self._copy), self._still_there(others))
+        absent = {file.target for file in others}
+        self._each_file(partial(self._send_other, absent), self._still_there(others))
+        self.left_out += [index for index, needed in self._needs.items() if needed & absent]
         self._each(self._copy_checkpoint, checkpoints, lambda it: max(f.size for f in it.files))
         if self.moving and not self._failed:
             check = partial(transfer.require_versions, versions=self._versions)
@@ -175,7 +207,13 @@ class Transfer:
         else:
             self._note_version(file.source)
 
+    def _send_other(self, absent: set[Endpoint], file: File) -> None:
+        self._send(self._copy, file)
+        absent.discard(file.target)
+
     def _note_version(self, source: Endpoint) -> None:
+        if source in self._versions:  # A step was planned for this version of its index.
+            return
         runtime.forget(source[0], source[1].path)  # A cached stat would have an older one copied.
         self._versions[source] = transfer.version_of(source)
 
@@ -237,13 +275,19 @@ class Transfer:
         """Deletes the indexes first, so that none is left to name a file that is gone."""
 
         def delete(source: Endpoint) -> None:
-            transfer.delete_version(source, self._versions[source])
+            if source in self._versions:
+                transfer.delete_version(source, self._versions[source])
+                return
+            with suppress(NotFoundError):
+                change("delete_file", *source)
 
         ranks: dict[tuple[int, ...], list[Endpoint]] = defaultdict(list)
         targets = {file.target for file in files}
         for source, target, _ in files:
             if source not in targets:
                 ranks[max(sending_order(source[1]), sending_order(target[1]))].append(source)
+        for source in self._unsent:
+            ranks[sending_order(source[1])].append(source)
         for rank in sorted(ranks, reverse=True):
             if not self._each(delete, ranks[rank]):
                 return

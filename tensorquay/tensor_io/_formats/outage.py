@@ -46,4 +46,5 @@ def _is_one_version(source: Source, location: Location) -> bool:
 
 def _is_on_disk(source: Source, index: CheckpointIndex) -> bool:
     pieces = {piece for entry in index.entries.values() for piece in entry.pieces}
-    return all(source.file(it.file).is_on_disk(it.offset, it.nbytes) for it in pieces)
+    stored = (it for piece in pieces for it in (piece, *piece.patches))
+    return all(source.file(it.file).is_on_disk(it.offset, it.nbytes) for it in stored)

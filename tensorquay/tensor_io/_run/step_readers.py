@@ -1,5 +1,6 @@
 """Reads one step of either kind: as a state, as a local folder, or only to check it."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,13 +9,15 @@ from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD
 from tensorquay.filesystems._folders.manifest import digest_of
 from tensorquay.filesystems._folders.mirror_check import check_mirror
-from tensorquay.filesystems._folders.selection import Exactly
+from tensorquay.filesystems._folders.selection import Exactly, Selection
 from tensorquay.filesystems._folders.snapshots.api import take
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
 from tensorquay.tensor_io._read.checkpoint import open_checkpoint
 from tensorquay.tensor_io._run import step_files
+from tensorquay.tensor_io._run.incremental.plain import open_step
+from tensorquay.tensor_io._run.shared_files import SharedFiles
 from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
 
 PASSING = (*OUTAGES, errors.AbortedError)
@@ -52,15 +55,16 @@ def snapshot_step(run: Run, coordinator: Coordinator | None, step: Step) -> str:
         with _noticing_replacement(run, step, errors.Error):
             # Only rank 0 has seen a tensor step's index.
             step = step if step.is_folder_step else _found_again(run, step)
-            names = _files_to_copy(run, step)
-            options, series = run.storage_options, run.folder.url.rstrip("/")
-            path = take(step.folder.url, Exactly(names), options, progress=progress, series=series)
-            if not step.is_folder_step:
+            chosen = _files_to_copy(run, step)
+            url, options, series = step.folder.url, run.storage_options, run.folder.url.rstrip("/")
+            path = take(url, chosen, open_step, options, progress=progress, series=series)
+            # An incremental step's bytes were checked as its files were made.
+            if isinstance(chosen, Exactly) and not step.is_folder_step:
                 _verify_copy(step, path, progress)
         # Otherwise these names may have chosen a part of a newer step.
         if not step.is_still(run.find_in(step.folder, step.number)):
             raise _replaced(step)
-        _require_one_version(operation, step, names)
+        _require_one_version(operation, step, set(os.listdir(path)))
     return path
 
 
@@ -106,15 +110,18 @@ def _require_one_version(operation: Operation, step: Step, names: set[str]) -> N
     operation.barrier()
 
 
-def _files_to_copy(run: Run, step: Step) -> set[str]:
+def _files_to_copy(run: Run, step: Step) -> Selection:
     """Leaves out what other attempts have left in the folder."""
     if step.is_folder_step:
         (files := _listed_files(run, step)).require_whole()
-        return set(files.names)
+        return Exactly(files.names)
     contents = run.contents(step)
     shards = set(contents.files.names if contents else ())
     present = step_files.list_files(run.at(step.folder), [step.index_file.name, *shards])
-    return {name for name in present if name in shards or not OUR_SHARD.fullmatch(name)}
+    leftovers = set(filter(OUR_SHARD.fullmatch, present)) - shards
+    if contents and isinstance(contents.files, SharedFiles):
+        return Selection(exclude=leftovers)  # The copy's shards and index have other names.
+    return Exactly(set(present) - leftovers)
 
 
 def _check_tensors(index: str, options: Options, progress: Progress | None) -> None:

@@ -1,12 +1,14 @@
-"""`tq.sync`."""
+"""`tq.sync` and `tq.snapshot`."""
 
 from tensorquay import fs
 from tensorquay.filesystems._core.runtime import Options
 from tensorquay.filesystems._folders.selection import Patterns, Selection
+from tensorquay.filesystems._folders.snapshots.api import take
 from tensorquay.filesystems._folders.sync import SyncReport, sync_folders
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._model.progress import ProgressOption, reporting
+from tensorquay.tensor_io._run.incremental.plain import open_step
 
 
 def sync(
@@ -40,4 +42,18 @@ def sync(
     selection = Selection(include, exclude)
     ends = fs._endpoints(source, target, storage_options, target_options)
     with reporting(progress, "sync") as meter:
-        return sync_folders(*ends, selection, meter, delete=delete, dry_run=dry_run)
+        return sync_folders(*ends, selection, meter, open_step, delete=delete, dry_run=dry_run)
+
+
+def snapshot(
+    url: Url, *, include: Patterns = None, exclude: Patterns = None, storage_options: Options = None
+) -> str:
+    """The path of a verified, read-only local copy of one version of a folder.
+
+    It lies in the disk cache, and is not evicted while this process or a fork of it lives.
+
+    Args:
+        include: Glob patterns of the files to take, matched against their relative paths.
+        exclude: Patterns of files to leave out, even if they are included.
+    """
+    return take(url, Selection(include, exclude), open_step, storage_options)

@@ -1,4 +1,4 @@
-"""`tq.snapshot`."""
+"""Takes a snapshot, for `tq.snapshot`, the command and runs."""
 
 import errno
 import os
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from tensorquay.filesystems._core.caches import snapshot_folder
 from tensorquay.filesystems._core.runtime import Options, runtime
-from tensorquay.filesystems._folders.selection import Patterns, Selection
+from tensorquay.filesystems._folders.selection import Selection
+from tensorquay.filesystems._folders.standalone import OpenStep
 from tensorquay.plugin_api._error_mapping import as_error
 from tensorquay.plugin_api._errors import Error, FailedPreconditionError
 from tensorquay.plugin_api._location import Url
@@ -18,20 +19,6 @@ if TYPE_CHECKING:
     from tensorquay.filesystems._folders.snapshots.maker import Progress
 
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
-
-
-def snapshot(
-    url: Url, *, include: Patterns = None, exclude: Patterns = None, storage_options: Options = None
-) -> str:
-    """The path of a verified, read-only local copy of one version of a folder.
-
-    It lies in the disk cache, and is not evicted while this process or a fork of it lives.
-
-    Args:
-        include: Glob patterns of the files to take, matched against their relative paths.
-        exclude: Patterns of files to leave out, even if they are included.
-    """
-    return take(url, Selection(include, exclude), storage_options)
 
 
 def cache_for_steps(scheme: str) -> "DiskFolder | None":
@@ -48,6 +35,7 @@ def cache_for_steps(scheme: str) -> "DiskFolder | None":
 def take(
     url: Url,
     selection: Selection,
+    open_step: OpenStep,
     storage_options: Options = None,
     *,
     lease: float = 0,
@@ -73,7 +61,7 @@ def take(
 
     try:
         disk.prepare()
-        return SnapshotMaker(source, selection, disk, lease, progress, series).run()
+        return SnapshotMaker(source, selection, open_step, disk, lease, progress, series).run()
     except Error as error:
         error.url = error.url or str(source[1])
         raise

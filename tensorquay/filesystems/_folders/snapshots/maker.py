@@ -17,9 +17,10 @@ from tensorquay.filesystems._core import outage
 from tensorquay.filesystems._core.cancellation import check_cancelled
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._folders import manifest
-from tensorquay.filesystems._folders.contents import Contents, SourceFile, describe, inside
+from tensorquay.filesystems._folders.contents import Contents, SourceFile, inside
 from tensorquay.filesystems._folders.selection import Selection
 from tensorquay.filesystems._folders.snapshots import download as downloads
+from tensorquay.filesystems._folders.standalone import OpenStep, describe_standalone
 from tensorquay.filesystems._folders.transfer import Endpoint
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
@@ -41,6 +42,7 @@ class SnapshotMaker:
         self,
         source: Endpoint,
         selection: Selection,
+        open_step: OpenStep,
         disk: DiskFolder,
         lease: float,
         progress: Progress | None,
@@ -48,6 +50,7 @@ class SnapshotMaker:
     ) -> None:
         self._source, self._selection, self._disk = source, selection, disk
         self._backend, self._location = source
+        self._open_step = open_step
         self._lease, self._progress, self._series = lease, progress, series
         self._records = Records(disk, "snapshots")
         path = self._backend.call("translate_name", self._location.path).rstrip("/")
@@ -80,7 +83,8 @@ class SnapshotMaker:
 
     def _current(self) -> str:
         with self._noting_refusal():
-            contents, seen_ns = describe(self._source, self._selection), time.time_ns()
+            contents = describe_standalone(self._source, self._selection, self._open_step)
+        seen_ns = time.time_ns()
         if not contents.files:
             self._records.drop(*self._last_key)
             is_chosen = self._selection.include or self._selection.exclude
@@ -153,8 +157,8 @@ class SnapshotMaker:
             for name in names:
                 source, stat = inside(self._source, name), contents.files[name].stat
                 key = self._backend.identity, self._backend.call("translate_name", source[1].path)
-                if stat.version is None:
-                    continue
+                if stat.version is None or contents.file(name)[0] is not contents.folder[0]:
+                    continue  # A file that was made from a step is no copy of a stored one.
                 last_seen.note_member(source[1].path, stat.version, snapshot.name)
                 if note_copy(self._disk, key, stat.version, file):
                     is_new = True
