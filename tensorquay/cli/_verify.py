@@ -126,7 +126,7 @@ def _with_affected_steps(result: dict[str, Any], error: errors.Error, url: str) 
         return result
     step = runtime.locate(url)
     run = Run((step.parent if step.name == PIECES_INDEX_NAME else step).parent, None)
-    if numbers := [it.number for it in affected_steps(run, error)]:
+    if numbers := [it.number for it in affected_steps(run, [error])]:
         result |= {"message": f"{result['message']}. {naming(numbers)}", "affected_steps": numbers}
     return result
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ from tensorquay import fs
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._core.temporary import is_temporary_name
 from tensorquay.filesystems._folders import manifest
-from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
+from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE, SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.filesystems._plugins.local.plugin import arrival_ns
 from tensorquay.plugin_api import _warnings as warnings
@@ -31,10 +31,11 @@ from tensorquay.tensor_io._run import removal, step_files
 from tensorquay.tensor_io._run.incremental import freeing
 from tensorquay.tensor_io._run.incremental.notes import NOTE
 from tensorquay.tensor_io._run.shards import Shards
-from tensorquay.tensor_io._run.steps import OUTAGES, Run
+from tensorquay.tensor_io._run.shared_files import SharedFiles
+from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step
 
-# It matches a shard, a shared file, and the temporary file of either.
-_ATTEMPT = re.compile(r"\.?(?:model|[0-9]+)-([0-9a-f]{16})-")
+# It matches a shard, a shared file, a note, and the temporary file of each.
+_ATTEMPT = re.compile(r"\.?(?:model-|[0-9]+-)?([0-9a-f]{16})[-.]")
 
 
 class Leftover(NamedTuple):
@@ -104,13 +105,13 @@ def find_garbage(top: Location, before_ns: int, storage_options: Options) -> Ite
             if whole is not None:
                 yield _by_age(folder, [*leftovers, whole], before_ns)
                 continue
-            folders += [
-                folder.child(n) for n, stat in reversed(entries.items()) if stat.is_directory
-            ]
+            names = [name for name, stat in reversed(entries.items()) if stat.is_directory]
+            # The shared folder comes last, since deleting a replaced step may free its files.
+            folders += map(folder.child, sorted(names, key=lambda name: name != SHARED_FOLDER))
             leftovers += (x for x in _leftover_files(folder, entries) if x.location not in named)
             if folder.name == SHARED_FOLDER:
                 run = Run(folder.parent, storage_options)
-                leftovers += _shared_leftovers(run, entries, before_ns)
+                leftovers += _shared_leftovers(run, entries, leftovers, before_ns)
             committed = []
             # List again and read the indexes last, so that a commit made meanwhile is seen.
             for name in _index_names(_entries(folder, storage_options) if leftovers else entries):
@@ -166,11 +167,15 @@ def _replaced_number(run: Run, folder: Location) -> int | None:
     if not (new and not new.problem and (contents := run.contents(new))):
         return None
     # While both are one version, a save may be about to delete the original.
-    if (copied := None if old.problem else run.contents(old)) and (
-        (old.attempt, set(copied.files.names)) == (new.attempt, set(contents.files.names))
-    ):
+    copied = None if old.problem else run.contents(old)
+    if copied and _version(old, copied) == _version(new, contents):
         return None
     return number if contents.files.are_whole() else None
+
+
+def _version(step: Step, contents: Contents) -> object:
+    files = contents.files
+    return files.attempt if isinstance(files, SharedFiles) else (step.attempt, set(files.names))
 
 
 def _require_whole(folder: Location, committed: list[Shards]) -> None:
@@ -221,19 +226,24 @@ def _leftover_files(folder: Location, entries: dict[str, FileStat]) -> Iterator[
             yield Leftover("temporary", folder.child(name), stat.size, arrival_ns(stat))
 
 
-def _shared_leftovers(run: Run, entries: dict[str, FileStat], before_ns: int) -> list[Leftover]:
-    """An old note is a dead process's, and protects nothing."""
+def _shared_leftovers(
+    run: Run, entries: dict[str, FileStat], unfinished: list[Leftover], before_ns: int
+) -> list[Leftover]:
+    """A note protects nothing once it and all the files of its save are old."""
 
-    def leftover(kind: Literal["shared", "note"], name: str) -> Leftover:
-        return Leftover(kind, run.shared.child(name), entries[name].size, arrival_ns(entries[name]))
+    def leftovers(kind: Literal["shared", "note"], names: Iterable[str]) -> list[Leftover]:
+        stats = {run.shared.child(name): entries[name] for name in sorted(names)}
+        return [Leftover(kind, file, it.size, arrival_ns(it)) for file, it in stats.items()]
 
-    notes = _by_age(
-        run.shared, [leftover("note", n) for n in entries if NOTE.fullmatch(n)], before_ns
-    )
-    dead = {note.location.name for note in notes.garbage}
+    notes = leftovers("note", filter(NOTE.fullmatch, entries))
+    files = leftovers("shared", filter(SHARED_FILE.fullmatch, entries))
+    by_age = _by_age(run.shared, [*notes, *files, *unfinished], before_ns)
+    dead = [it for it in by_age.garbage if it.kind == "note"]
+    live = entries.keys() - {it.location.name for it in dead}
     run.folders()
-    unneeded = freeing.unneeded(run, {name: it for name, it in entries.items() if name not in dead})
-    return [*notes.garbage, *notes.recent, *(leftover("shared", n) for n in sorted(unneeded))]
+    unneeded = freeing.unneeded(run, {name: entries[name] for name in live})
+    recent = _by_age(run.shared, notes, before_ns).recent
+    return [*dead, *recent, *leftovers("shared", unneeded)]
 
 
 def _named_by(index: Location, storage_options: Options) -> tuple[set[Location], Shards]:

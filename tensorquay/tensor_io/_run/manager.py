@@ -364,7 +364,8 @@ class CheckpointManager:
                 finally:
                     local.remove()
                 if self._is_rank_0:
-                    self._upkeep.after_save(number, checked, has_replaced=False)
+                    has_replaced = number in self._run.old_copies
+                    self._upkeep.after_save(number, checked, has_replaced=has_replaced)
 
             if not background:
                 self._queue.drain()

@@ -11,7 +11,7 @@ from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.index import OUR_SHARD
 from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, failing_together
-from tensorquay.tensor_io._run.incremental.damage import affected_steps, naming
+from tensorquay.tensor_io._run.incremental.damage import naming, note_affected
 from tensorquay.tensor_io._run.step_readers import PASSING, problem_with
 from tensorquay.tensor_io._run.steps import Run, Step
 
@@ -114,9 +114,7 @@ class Resumer:
 
     def _note_affected(self, damage: errors.Error, operation: Operation) -> list[int]:
         with operation.staying_alive():
-            for step in (steps := affected_steps(self._run, damage)):
-                self._run.note_damage(step)
-        return [step.number for step in steps]
+            return note_affected(self._run, [damage])
 
     def _decide(self, decide: Callable[[Operation], Any]) -> Any:
         """Calls `decide` on rank 0, and returns its answer on every rank."""

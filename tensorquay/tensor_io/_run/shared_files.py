@@ -19,6 +19,7 @@ class SharedFiles:
     def __init__(self, index: Location, metadata: Mapping[str, Any], options: Options) -> None:
         files, attempt = shared_files(metadata, index), metadata.get(ATTEMPT_KEY)
         self._folder, self._options = shared_folder(index, files), options
+        self.attempt = attempt
         self.named = frozenset(file.name for file in files)
         self.needed = {file.name: file.size for file in files if file.is_needed}
         self.added = sum(file.size for file in files if written_by(file.name)[1] == attempt)

@@ -278,6 +278,9 @@ class Run:
         with suppress(errors.Error):  # The damage is the error to report.
             self._damaged[step] = self._stored_files(step)
 
+    def has_met_damage(self, step: Step) -> bool:
+        return step in self._damaged
+
     def forget(self, number: int) -> None:
         self._contents.pop(number, None)
         self._tensor_steps.pop(number, None)

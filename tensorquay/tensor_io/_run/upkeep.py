@@ -24,7 +24,7 @@ class Upkeep:
         """The subjects that need no further warning."""
 
     def after_save(self, saved: int, metrics: Collection[str], *, has_replaced: bool) -> None:
-        """`has_replaced` says that an incremental step of this number was there before."""
+        """`has_replaced` says that an incremental step of this number may have been there."""
         drop_old_copy(self._run, saved)
         previous, self._previous = self._previous, saved
         if self._retention.best_metric in (None, *metrics):

@@ -17,6 +17,8 @@ from tensorquay.tensor_io._formats.incremental.index import (
     CHUNK_SIZE_KEY,
     parse_entries,
     shared_files,
+    shared_folder,
+    written_by,
 )
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.annotations import SHARED_KEY
@@ -24,7 +26,7 @@ from tensorquay.tensor_io._model.index import Entry, Piece
 from tensorquay.tensor_io._model.tiling import Box
 from tensorquay.tensor_io._read.planner import ReadPlan
 from tensorquay.tensor_io._run.incremental import damage, notes
-from tensorquay.tensor_io._run.steps import OUTAGES, Run
+from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
 
 _MOST_SEARCHED_STEPS = 10
 
@@ -58,6 +60,8 @@ class Baseline:
         """
         condemnations = notes.notes_among(listing, notes.CONDEMNATION)
         condemned = notes.covered(self._run, condemnations, self.files)
+        if condemnations:  # One may have been carried out, and withdrawn, before we read it.
+            condemned |= listing.keys() - notes.list_shared(self._run).keys()
         stats = {name: listing[name] for name in self.files.keys() & listing.keys()}
         whole = {name for name, stat in stats.items() if stat.size == self.files[name].size}
         usable = whole - condemned
@@ -98,13 +102,8 @@ class Baseline:
 
     def _warn_of(self, problems: list[errors.Error]) -> None:
         """A missing file that no step needs was only freed."""
-        by_file = {problem.url: problem for problem in problems}
-        affected = {it: damage.affected_steps(self._run, it) for it in by_file.values()}
-        if steps := {step for found in affected.values() for step in found}:
-            for step in steps:
-                self._run.note_damage(step)
-            first = next(problem for problem, found in affected.items() if found)
-            numbers = sorted(step.number for step in steps)
+        if numbers := damage.note_affected(self._run, problems):
+            first = next((it for it in problems if damage.affected_steps(self._run, [it])), "")
             message = f"{first}. {damage.naming(numbers)}. This save does not build on them"
             warnings.warn(message, stacklevel=2)
 
@@ -130,10 +129,18 @@ def find_baseline(run: Run, highest: int) -> Baseline | None:
         try:
             with closing(Source(run.storage_options)) as source:
                 document = read_index(source, step.index_file)
-            if SHARED_KEY in document["metadata"]:
+            if SHARED_KEY in document["metadata"] and _is_in_place(run, step, document):
+                run.is_in_doubt |= run.has_met_damage(step)
                 return Baseline(run, number, step.index_file, document)
         except OUTAGES:
             raise
         except errors.Error:
             continue
     return None
+
+
+def _is_in_place(run: Run, step: Step, document: Mapping[str, Any]) -> bool:
+    """False for a link to another run's step, and for a step that was given a lower number."""
+    files = shared_files(document["metadata"], step.index_file)
+    is_ours = shared_folder(step.index_file, files) == run.shared
+    return is_ours and all(written_by(file.name)[0] <= step.number for file in files)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE, SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.commit import delete_files
 from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
@@ -14,6 +15,9 @@ from tensorquay.tensor_io._formats.incremental.index import written_by
 from tensorquay.tensor_io._run.incremental import notes
 from tensorquay.tensor_io._run.shared_files import SharedFiles
 from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
+
+_MOST_RECHECKED = 16
+"""A step below a file's own names it only if it was renumbered. This many are read again."""
 
 
 def free_unneeded(run: Run) -> None:
@@ -62,19 +66,22 @@ def _unnamed(run: Run, names: set[str], *, afresh: bool) -> set[str]:
     if afresh:
         run.folders()
     oldest = min(written_by(name)[0] for name in names)
-    folders = [
-        folder
-        for folder in run.children
-        if folder != SHARED_FOLDER
-        and (folder not in run.shared_names or (afresh and _number_of(folder) >= oldest))
-    ]
-    found = run.map(lambda folder: _named_in(run, folder), folders)
-    for folder, named in zip(folders, found, strict=True):
-        if named is None:
-            names = {name for name in names if written_by(name)[0] > _number_of(folder)}
-        else:
-            run.shared_names[folder] = named
-            names = names - named
+    folders = sorted(set(run.children) - {SHARED_FOLDER}, key=lambda it: (_number_of(it), it))
+    below = sum(_number_of(folder) < oldest for folder in folders)
+    rechecked = set(folders[max(below - _MOST_RECHECKED, 0) :] if afresh else ())
+    folders = [it for it in folders if it in rechecked or it not in run.shared_names]
+    found = dict(zip(folders, run.map(lambda it: _named_in(run, it), folders), strict=True))
+    readable = {folder: named for folder, named in found.items() if named is not None}
+    run.shared_names.update(readable)
+    names = names.difference(*readable.values())
+    for folder in reversed([it for it in folders if it not in readable]):
+        if held := {name for name in names if written_by(name)[0] <= _number_of(folder)}:
+            names = names - held
+            warnings.warn(
+                f"the index in {run.folder.child(folder)} cannot be read, so the shared files "
+                "that it may name are not freed; remove the folder if you have given it up",
+                stacklevel=2,
+            )
     return names
 
 

@@ -1,13 +1,16 @@
 """Claims and condemnations: small files in the shared folder that list names of its other files."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterable
 from contextlib import closing
 
 from tensorquay.filesystems._files.writable import open_writable
+from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE
 from tensorquay.filesystems._folders.listing import scan
 from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api._location import LOCAL
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.incremental.index import written_by
 from tensorquay.tensor_io._formats.source import Source
@@ -27,6 +30,13 @@ def list_shared(run: Run) -> dict[str, FileStat]:
 
 
 def write_note(run: Run, note: str, names: Iterable[str]) -> None:
+    """Both saving and freeing begin with this."""
+    if run.shared.scheme == LOCAL and os.path.islink(run.shared.path):
+        raise errors.FailedPreconditionError(
+            "this is a symbolic link, and two runs that share the folder would free each other's "
+            "files; put a copy of the folder in its place (`cp -rl` makes one of hard links)",
+            url=str(run.shared),
+        )
     text = compact_json(sorted(names)).encode()
     url, options = run.shared.child(note).url, run.storage_options
     with open_writable(url, size_hint=len(text), storage_options=options) as file:
@@ -48,8 +58,10 @@ def read_note(run: Run, note: str, if_damaged: Collection[str]) -> Collection[st
     """A note that has been withdrawn lists nothing."""
     with closing(Source(run.storage_options)) as source:
         try:
-            return set(json.loads(source.read_start(run.shared.child(note), INDEX_BYTES.most)))
+            names = json.loads(source.read_start(run.shared.child(note), INDEX_BYTES.most))
+            is_valid = isinstance(names, list) and all(map(SHARED_FILE.fullmatch, names))
+            return set(names) if is_valid else if_damaged
         except (errors.NotFoundError, errors.AbortedError):
             return ()
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError, RecursionError, errors.DataLossError):
             return if_damaged
