@@ -30,7 +30,10 @@ def unzipped(path):
 
 
 def written(path, data):
-    path.write_bytes(data)
+    """Does not empty the file first, since ext4 would then wait for the disk when it is closed."""
+    with open(path, "r+b" if path.exists() else "wb") as file:
+        file.write(data)
+        file.truncate()
     return path
 
 

@@ -49,7 +49,7 @@ class Target(NamedTuple):
 
     def read(self, data, verify):
         """The tensors that could be read when the file holds `data`."""
-        self.file.write_bytes(self.wrap(data))
+        written(self.file, self.wrap(data))
         tensors = {}
         with (
             warnings.catch_warnings(action="ignore"),

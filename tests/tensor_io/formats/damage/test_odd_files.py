@@ -140,7 +140,7 @@ def test_no_flip_in_our_header_makes_it_another_tools(tmp_path):
     tq.save(path := tmp_path / "m.safetensors", {"a": np.ones(1)})
     content = path.read_bytes()
     for at in range(len(content) - 8):
-        path.write_bytes(content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
+        written(path, content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
         with pytest.raises(tq.Error):
             tq.open_checkpoint(path)
 
