@@ -5,6 +5,12 @@ import struct
 
 import numpy as np
 
+from tensorquay.tensor_io._model import dtypes, stand_ins
+
+
+def real_dtypes(table=dtypes.BY_SAFETENSORS_NAME):
+    return {key: stand_ins.real_dtype(dtype) for key, dtype in table.items()}
+
 
 def random_array(shape, dtype, seed=0):
     """Any bit pattern, NaNs included."""

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import tensorquay as tq
-from tensorquay.tensor_io._model.dtypes import BY_SAFETENSORS_NAME
 from tests.support.requirements import need_module
-from tests.support.states import assert_same, random_array, torch_bytes
+from tests.support.states import assert_same, random_array, real_dtypes, torch_bytes
 
-ARRAYS = {dtype.name: random_array((2, 3), dtype) for dtype in BY_SAFETENSORS_NAME.values()}
+ARRAYS = {dtype.name: random_array((2, 3), dtype) for dtype in real_dtypes().values()}
 
 
 @pytest.fixture

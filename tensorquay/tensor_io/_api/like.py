@@ -19,7 +19,7 @@ from tensorquay.tensor_io._frameworks import (
     template_framework_of,
 )
 from tensorquay.tensor_io._frameworks.stateful import is_optimizer_state, is_stateful, tie_of
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH
 from tensorquay.tensor_io._model.tree import (
@@ -188,7 +188,8 @@ class Like(Matcher):
         self.claim_leaves(name)
         if type(stored) is not TensorRef:
             if placement.shape or (scalar := _as_scalar(stored, placement.dtype)) is None:
-                problem = f"it is {placement.dtype} {placement.shape}, which cannot hold the "
+                dtype = stand_ins.shown(placement.dtype)
+                problem = f"it is {dtype} {placement.shape}, which cannot hold the "
                 return self._keep(leaf, name, f"{problem}stored {type(stored).__name__}")
             device = self.options.device if placement.device is None else placement.device
             return lambda builder: wrapped(_made(name, scalar, placement.kind, device))
@@ -254,7 +255,7 @@ def _as_scalar(value: Any, dtype: np.dtype[Any]) -> Array | None:
         return None
     try:
         with np.errstate(all="ignore"):
-            scalar = np.array(value, dtype)
+            scalar = np.array(value, stand_ins.real_dtype(dtype))
     except (OverflowError, TypeError, ValueError):
         return None
     if type(value) is float and dtypes.is_floating(dtype):
@@ -263,6 +264,7 @@ def _as_scalar(value: Any, dtype: np.dtype[Any]) -> Array | None:
 
 
 def _made(name: str, scalar: Array, kind: str, device: Any) -> Any:
+    scalar = stand_ins.hidden(scalar)
     framework, entry = framework_for(kind), Entry(name, scalar.dtype, (), ())
     device = framework.resolve_device(device)
     filled = framework.allocate(entry, scalar.dtype, device)

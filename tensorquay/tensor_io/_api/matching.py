@@ -10,6 +10,7 @@ from tensorquay.plugin_api._shortening import shorten
 from tensorquay.tensor_io._api.chosen import ABSENT, Chosen, slashed
 from tensorquay.tensor_io._frameworks import Placement
 from tensorquay.tensor_io._model.index import Shape
+from tensorquay.tensor_io._model.stand_ins import shown
 from tensorquay.tensor_io._read.materialize import LoadOptions
 from tensorquay.tensor_io._state.building import Builder
 
@@ -31,8 +32,8 @@ class MismatchWarning(UserWarning):
     """On both sides, but with another shape, dtype or structure."""
 
 
-def misfit(dtype: object, shape: Shape, stored_dtype: object, stored_shape: Shape) -> str:
-    return f"it is {dtype} {shape}, and the stored one {stored_dtype} {stored_shape}"
+def misfit(dtype: Any, shape: Shape, stored_dtype: Any, stored_shape: Shape) -> str:
+    return f"it is {shown(dtype)} {shape}, and the stored one {shown(stored_dtype)} {stored_shape}"
 
 
 class Mismatches:

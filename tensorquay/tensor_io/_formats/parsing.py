@@ -15,7 +15,7 @@ from tensorquay.plugin_api._errors import (
 )
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.source import Source
-from tensorquay.tensor_io._model import oddities
+from tensorquay.tensor_io._model import oddities, stand_ins
 from tensorquay.tensor_io._model.index import Entry, Piece
 from tensorquay.tensor_io._model.limits import INDEX_BYTES, TENSOR_COUNT
 
@@ -27,7 +27,9 @@ _SAMPLE_BYTES = 1 << 16
 
 
 def extended_dtype(name: str) -> np.dtype[Any] | None:
-    """Looks up a dtype that NumPy itself lacks, such as bfloat16."""
+    """Looks up a dtype that NumPy itself lacks, such as bfloat16, or its stand-in."""
+    if name in stand_ins.BY_NAME:
+        return stand_ins.BY_NAME[name]
     import ml_dtypes  # It is slow to import, and most files do not need it.
 
     kind = vars(ml_dtypes).get(name)
@@ -35,7 +37,7 @@ def extended_dtype(name: str) -> np.dtype[Any] | None:
 
 
 def is_extended(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__module__.startswith("ml_dtypes")
+    return stand_ins.is_stand_in(dtype) or dtype.type.__module__.startswith("ml_dtypes")
 
 
 def corrupt(location: Location, problem: str) -> DataLossError:

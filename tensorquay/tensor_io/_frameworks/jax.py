@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._frameworks import WEAK_JAX, Described, Division, Placement, Ranges, Teams
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
 
@@ -40,7 +40,7 @@ def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
             # The caller may be inside a mesh, where JAX refuses an array of only one device.
             with _transferring(), _set_mesh(jax.sharding.Mesh([shard.device], "device")):
                 view_of(staged, target)[...] = np.asarray(shard.data[tuple(source)])
-    return staged
+    return stand_ins.hidden(staged)
 
 
 def _require_values(tensor: Any) -> None:
@@ -61,8 +61,8 @@ def describe(name: str, tensor: Any) -> Described:
     if not tensor.is_fully_addressable:
         raise TypeError("it has devices of other hosts, so it cannot be a Shard's piece")
     is_shared = [device.platform for device in tensor.devices()] == ["cpu"]
-    source = np.asarray(tensor) if is_shared else partial(_stage, tensor)
-    outgoing = OutgoingTensor(name, tensor.dtype, tensor.shape, source)
+    source = stand_ins.hidden(np.asarray(tensor)) if is_shared else partial(_stage, tensor)
+    outgoing = OutgoingTensor(name, stand_ins.hidden_dtype(tensor.dtype), tensor.shape, source)
     return Described(outgoing, "jax", id(tensor) if tensor.size else None)
 
 
@@ -97,7 +97,8 @@ def placement(leaf: Any) -> Placement:
             raise TypeError(f"its shape {leaf.shape} cannot be divided by {sharding}") from None
     if not isinstance(leaf.dtype, np.dtype):
         raise TypeError(f"no stored tensor is {leaf.dtype}")
-    return Placement(tuple(leaf.shape), leaf.dtype, WEAK_JAX if leaf.weak_type else "jax", sharding)
+    kind = WEAK_JAX if leaf.weak_type else "jax"
+    return Placement(tuple(leaf.shape), stand_ins.hidden_dtype(leaf.dtype), kind, sharding)
 
 
 def _on_current_mesh(sharding: Any) -> Any:
@@ -124,11 +125,12 @@ def resolve_device(device: Any) -> Any:
 
 
 def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
+    name = stand_ins.name_of(dtype)
     # JAX names the 6-bit floats, but cannot make arrays of them.
-    is_narrow = dtype.name in dtypes.NARROW and not dtype.name.startswith("float6")
-    if not (dtype.name in dtypes.BY_NAME or is_narrow) or not hasattr(jax.numpy, dtype.name):
+    is_narrow = name in dtypes.NARROW and not name.startswith("float6")
+    if not (name in dtypes.BY_NAME or is_narrow) or not hasattr(jax.numpy, name):
         raise UnimplementedError(
-            f"JAX {jax.__version__} has no dtype for tensor {entry.name!r} ({dtype}); "
+            f"JAX {jax.__version__} has no dtype for tensor {entry.name!r} ({name}); "
             "use framework='numpy'"
         )
     memory = np.empty(math.prod(entry.shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
@@ -136,8 +138,9 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
+    values = stand_ins.real(filled)
     with _placing(entry, device):
-        return _as_kind(jax.device_put(filled, device, may_alias=True).block_until_ready(), kind)
+        return _as_kind(jax.device_put(values, device, may_alias=True).block_until_ready(), kind)
 
 
 def local_boxes(entry: Entry, device: Any) -> list[Ranges] | None:
@@ -205,11 +208,11 @@ def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -
             axes = list(zip(wanted, box, strict=True))
             if all(held.start <= it.start and it.stop <= held.stop for it, held in axes):
                 cuts = (slice(it.start - held.start, it.stop - held.start) for it, held in axes)
-                return view_of(values, cuts)
+                return stand_ins.real(view_of(values, cuts))
         raise AssertionError(index)
 
     # Only recent JAX has this argument, and only it lets a process hold no part of an array.
-    dtype = {} if filled else {"dtype": entry.dtype}
+    dtype = {} if filled else {"dtype": stand_ins.real_dtype(entry.dtype)}
     with _placing(entry, device):  # `device_put` would compare values with the other processes.
         array = jax.make_array_from_callback(entry.shape, device, values_at, **dtype)
     return _as_kind(array.block_until_ready(), kind)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorquay.tensor_io._frameworks import Described, Placement
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
@@ -14,6 +15,7 @@ TAKES_WHOLE_ARRAYS = False
 def describe(name: str, tensor: Array) -> Described:
     if type(tensor) not in (np.ndarray, np.memmap):
         raise TypeError(f"a {type(tensor).__name__} is more than its elements; use np.asarray")
+    tensor = stand_ins.hidden(tensor)
     dtype = tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder("=")
     memory = tensor.ctypes.data, tensor.shape, tensor.strides, tensor.dtype
     outgoing = OutgoingTensor(name, dtype, tensor.shape, tensor)
@@ -26,7 +28,7 @@ def destination(tensor: Array) -> Array:
     axes = zip(tensor.shape, tensor.strides, strict=True)
     if tensor.size and any(n > 1 and not step for n, step in axes):
         raise TypeError("its elements share memory, as after a broadcast")
-    return np.asarray(tensor)
+    return stand_ins.hidden(np.asarray(tensor))
 
 
 def placement(leaf: Array) -> Placement:
@@ -38,11 +40,12 @@ def resolve_device(device: Any) -> None:
 
 
 def allocate(entry: Entry, dtype: np.dtype[Any], device: None) -> Array:
-    return np.empty(entry.shape, dtype)
+    empty = np.empty if dtype.names is None else stand_ins.empty_to_hand_out
+    return empty(entry.shape, dtype)
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: None) -> Array:
-    return filled
+    return filled if filled.dtype.names is None else stand_ins.real(filled)
 
 
 def local_boxes(entry: Entry, device: None) -> None:

@@ -19,7 +19,7 @@ from tensorquay.tensor_io._frameworks import (
 )
 from tensorquay.tensor_io._frameworks import numpy as arrays
 from tensorquay.tensor_io._frameworks.torch_devices import pin, using, wait_for
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.host_memory import Pin, pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Entry, Packing
 from tensorquay.tensor_io._model.outgoing import DeviceSource, OutgoingTensor
@@ -38,7 +38,8 @@ _to_torch = _TO_NUMPY.key_of
 @cache
 def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """A dtype of the same size that torch and NumPy can hand to each other."""
-    return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"int{8 * dtype.itemsize}")
+    is_numpys = dtype.type.__module__ == "numpy" and not stand_ins.is_stand_in(dtype)
+    return dtype if is_numpys else np.dtype(f"int{8 * dtype.itemsize}")
 
 
 def _as_array(tensor: Any) -> Array:
@@ -181,7 +182,8 @@ def resolve_device(device: Any) -> Any:
 def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Any:
     if _to_torch(dtype) is None:
         raise UnimplementedError(
-            f"torch has no dtype for tensor {entry.name!r} ({dtype}); use framework='numpy'"
+            f"torch has no dtype for tensor {entry.name!r} ({stand_ins.shown(dtype)}); "
+            "use framework='numpy'"
         )
     if isinstance(device, dtensor.Distribution):
         device = device.device

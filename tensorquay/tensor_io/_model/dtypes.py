@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.index import Shape
 
 K = TypeVar("K")
@@ -14,16 +15,16 @@ K = TypeVar("K")
 @cache
 def _named(name: str) -> np.dtype[Any]:
     try:
-        return np.dtype(name)
+        return stand_ins.BY_NAME[name] if name in stand_ins.BY_NAME else np.dtype(name)
     except TypeError:
-        import ml_dtypes  # Only when one of its dtypes turns up: 0.7 takes most of a second.
-
-        kind: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(kind)
+        return stand_ins.from_ml_dtypes(name)
 
 
 class DtypeTable(Mapping[K, np.dtype[Any]]):
-    """A format's or a framework's keys for dtypes, which are given by NumPy's names."""
+    """A format's or a framework's keys for dtypes, which are given by NumPy's names.
+
+    It gives a stand-in where there is one, and finds the key of both that and the real dtype.
+    """
 
     def __init__(self, names: Mapping[K, str]) -> None:
         self._names = names
@@ -32,7 +33,7 @@ class DtypeTable(Mapping[K, np.dtype[Any]]):
 
     def _key_of(self, dtype: np.dtype[Any]) -> K | None:
         """The first key of a dtype, or None."""
-        return self._keys.get(dtype.name) if dtype.isnative else None
+        return self._keys.get(stand_ins.name_of(dtype)) if dtype.isnative else None
 
     def __getitem__(self, key: K) -> np.dtype[Any]:
         return _named(self._names[key])

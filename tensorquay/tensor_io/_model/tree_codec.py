@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import KINDS, FlatTree, TensorRef
 from tensorquay.tensor_io._model.limits import EQUAL_HASHES, TREE_DEPTH
 from tensorquay.tensor_io._model.parts import class_name
@@ -176,7 +176,8 @@ def decode(node: Any, depth: int = 0, *, has_names: bool = True) -> Any:
         case ["bytes", str(text)]:
             return base64.b64decode(text, validate=True)
         case ["scalar", str(name), str(digits)] if name in dtypes.BY_NAME:
-            return np.frombuffer(bytes.fromhex(digits), dtypes.BY_NAME[name]).reshape(())[()]
+            dtype = stand_ins.real_dtype(dtypes.BY_NAME[name])
+            return np.frombuffer(bytes.fromhex(digits), dtype).reshape(())[()]
         case ["per_rank", list(items)] if items and has_names:
             return RankValues(_decode_container(tuple, items, depth + 1, has_names))
         case ["ordered_dict", list(items), metadata]:

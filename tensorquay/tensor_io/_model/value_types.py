@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.limits import NUMBER_BITS
 
 _CLASSES = (bool, int, float, complex, str, bytes, list, tuple, dict, set, frozenset)
@@ -133,7 +133,9 @@ def dtype_named(text: Any) -> np.dtype[Any]:
     if text not in dtypes.BY_NAME and text not in dtypes.NARROW:
         raise ValueError("it is no name of a dtype")
     try:
-        return dtypes.BY_NAME[text] if text in dtypes.BY_NAME else dtypes.NARROW[text]
+        return stand_ins.real_dtype(
+            (dtypes.BY_NAME if text in dtypes.BY_NAME else dtypes.NARROW)[text]
+        )
     except AttributeError:  # This ml_dtypes is older than the writer's.
         raise UnavailableHereError(text) from None
 

@@ -9,6 +9,7 @@ from tensorquay.tensor_io._formats import registry
 from tensorquay.tensor_io._formats.folder.index import is_our_shard_name
 from tensorquay.tensor_io._model import tree_codec
 from tensorquay.tensor_io._model.index import CheckpointIndex
+from tensorquay.tensor_io._model.stand_ins import shown
 from tensorquay.tensor_io._model.tree import (
     BUILTIN_VALUES,
     OwnRankValue,
@@ -43,7 +44,7 @@ def index_digest(index: CheckpointIndex) -> bytes:
     """A digest that is equal for copies of one checkpoint, wherever they are stored."""
     running, files = xxh3_64(), set()
     for name, entry in index.entries.items():
-        running.update(repr((name, entry.dtype.str, entry.shape)).encode())
+        running.update(repr((name, shown(entry.dtype), entry.shape)).encode())
         for piece in entry.pieces:
             running.update(piece.digests)
             files.add(piece.file)

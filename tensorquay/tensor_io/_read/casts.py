@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.tensor_io._formats.parsing import listed
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry
 from tensorquay.tensor_io._read.planner import Destination
 
@@ -26,7 +26,8 @@ class Casts:
         self, name: str, entry: Entry, destination: Destination, dtype: np.dtype[Any]
     ) -> Destination:
         """What the planner should fill in place of `destination`, whose elements are `dtype`."""
-        if dtype == entry.dtype or _holds_every_value(dtype, entry.dtype):
+        is_plain = not stand_ins.is_stand_in(entry.dtype)
+        if dtype == entry.dtype or (is_plain and _holds_every_value(dtype, entry.dtype)):
             return destination
         return _CheckedDestination(self, name, destination, dtype)
 
@@ -34,7 +35,7 @@ class Casts:
         if values.dtype == dtype:
             return values
         with np.errstate(all="ignore"):  # NumPy warns for only some types, and names no tensor.
-            cast = values.astype(dtype)
+            cast = stand_ins.cast(values, dtype)
         self.check(name, values, cast)
         return cast
 
@@ -54,8 +55,8 @@ class Casts:
         for dtype in dict.fromkeys(self._overflowed.values()):
             names = sorted(name for name, cast in self._overflowed.items() if cast == dtype)
             losses.append(
-                f"values of {listed(names, _MOST_NAMED)} overflow {dtype}, so they are lost; "
-                "choose a dtype with a wider range for these tensors"
+                f"values of {listed(names, _MOST_NAMED)} overflow {stand_ins.shown(dtype)}, "
+                "so they are lost; choose a dtype with a wider range for these tensors"
             )
         if self._passed_over:
             losses.append(
@@ -79,7 +80,7 @@ class _CheckedDestination:
     def __setitem__(self, box: Any, values: Array) -> None:
         if isinstance(self._destination, np.ndarray):  # The host's memory needs no staged copy.
             with np.errstate(all="ignore"):
-                self._destination[box] = values
+                stand_ins.assign(self._destination[box], values)
             self._casts.check(self._name, values, self._destination[box])
         else:
             self._destination[box] = self._casts.cast(self._name, values, self._dtype)
@@ -93,12 +94,15 @@ def _has_overflowed(values: Array, cast: Array) -> bool:
     """Whether a value left the range. Rounding does not count, nor does what was NaN before."""
     if not values.size or not all(dtypes.BY_NAME.key_of(it.dtype) for it in (values, cast)):
         return False
+    if _holds_every_value(cast.dtype, values.dtype) and dtypes.is_floating(values.dtype):
+        return False
     with np.errstate(all="ignore"):
         if cast.dtype.kind in "iu":
-            limits, real = np.iinfo(cast.dtype), values.real
+            limits, real = np.iinfo(cast.dtype), stand_ins.real(values).real
             return not limits.min - 1 < real.min().item() <= real.max().item() < limits.max + 1
-        if np.isfinite(cast).all():
+        if stand_ins.is_finite(cast):
             return False
+        values, cast = stand_ins.real(values), stand_ins.real(cast)
         # A type without infinities makes NaN of them.
         lost = (np.isinf(cast) & np.isfinite(values)) | (np.isnan(cast) & ~np.isnan(values))
         return bool(lost.any())

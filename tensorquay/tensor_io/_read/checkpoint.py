@@ -143,7 +143,7 @@ class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):
         """Tensors for a writer, in bounded memory. Small ones are read ahead, in batches."""
         most_bytes = runtime.settings.io.max_buffer_bytes // 8
         for batch in batches(map(self.__getitem__, names), most_bytes):
-            small = {handle.name: "numpy" for handle in batch if handle.nbytes <= most_bytes}
+            small = {handle.name: "stored" for handle in batch if handle.nbytes <= most_bytes}
             arrays = materialize(self._source, self._index.entries, small, LoadOptions(), bulk=True)
             for handle in batch:
                 tensor = handle._as_outgoing(handle.name)

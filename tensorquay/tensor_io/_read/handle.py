@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.layout import c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
@@ -40,7 +41,15 @@ class TensorHandle:
     def dtype(self) -> np.dtype[Any] | str:
         """A NumPy dtype, or the name of a sub-byte or quantized type, which reads as `uint8`."""
         self._entry.require_readable()
-        return self._entry.packing.name if self._entry.packing else self._entry.dtype
+        packing = self._entry.packing
+        return packing.name if packing else stand_ins.real_dtype(self._entry.dtype)
+
+    @property
+    def _dtype_name(self) -> str:
+        """`str(self.dtype)`, which may have to import ml_dtypes."""
+        self._entry.require_readable()
+        packing = self._entry.packing
+        return packing.name if packing else stand_ins.shown(self._entry.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +71,7 @@ class TensorHandle:
             )
         if any(map(is_array, items := index_items(key))):
             return self._look_up(items)
-        result = self._read_slice(tuple(items))
+        result = stand_ins.real(self._read_slice(tuple(items), for_user=True))
         is_scalar = not result.ndim and not any(item is Ellipsis for item in items)
         return result[()] if is_scalar else result
 
@@ -86,14 +95,15 @@ class TensorHandle:
     def __repr__(self) -> str:
         if self._entry.problem is not None:
             return f"<TensorHandle {self._name!r} unreadable>"
-        return f"<TensorHandle {self._name!r} {self.dtype} {self.shape}>"
+        return f"<TensorHandle {self._name!r} {self._dtype_name} {self.shape}>"
 
-    def _read_slice(self, key: Any, *, bulk: bool = False) -> Array:
+    def _read_slice(self, key: Any, *, bulk: bool = False, for_user: bool = False) -> Array:
         self._entry.require_readable()
         selection = select(self._entry.shape, key)
         touched = partial(overlap, self._entry, ranges=selection.ranges)
         self._source.check_sizes(piece.file for piece in filter(touched, self._entry.pieces))
-        result = np.empty(selection.shape, self._entry.dtype)
+        empty = stand_ins.empty_to_hand_out if for_user else np.empty
+        result = empty(selection.shape, self._entry.dtype)
         plan = ReadPlan(self._source)
         plan.add(self._entry, selection.in_stored_order(result), selection.ranges)
         plan.run(bulk=bulk)
@@ -109,14 +119,14 @@ class TensorHandle:
             if len(numbers) and overlap(entry, piece, corner):
                 parts.append((piece, corner, Points(lookup.axes, numbers, positions)))
         self._source.check_sizes(piece.file for piece, *_ in parts)
-        boxes = np.empty((count, *map(len, ranges)), entry.dtype)
+        boxes = stand_ins.empty_to_hand_out((count, *map(len, ranges)), entry.dtype)
         plan = ReadPlan(self._source)
         if count and not lookup.axes:  # The only array is a lone True.
             plan.add(entry, boxes[0, ...], ranges)
         for piece, corner, points in parts:
             plan.add_points(entry, piece, corner, points, boxes)
         plan.run()
-        return lookup.arrange(boxes)
+        return lookup.arrange(stand_ins.real(boxes))
 
     def _as_outgoing(self, name: str) -> OutgoingTensor:
         (entry := self._entry).require_readable()

@@ -12,7 +12,7 @@ from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.tensor_io._formats.parsing import listed
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._frameworks import Placement, framework_for
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import FRAMEWORKS, Entry
 from tensorquay.tensor_io._model.outgoing import batches
 from tensorquay.tensor_io._model.progress import Progress
@@ -41,7 +41,7 @@ def floating_dtype(dtype: Any) -> np.dtype[Any]:
     resolved = dtypes.BY_NAME.get(_DTYPE_NICKNAMES.get(name, name))
     if resolved is None and not isinstance(dtype, str):
         try:
-            resolved = np.dtype(dtype)
+            resolved = stand_ins.hidden_dtype(np.dtype(dtype))
         except TypeError:
             resolved = None
     if resolved is None or not dtypes.is_floating(resolved):

@@ -21,6 +21,7 @@ from tensorquay.tensor_io._model.limits import TENSOR_COUNT, TENSOR_RANK
 from tensorquay.tensor_io._model.names import is_utf8
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._model.refusals import refusal
+from tensorquay.tensor_io._model.stand_ins import shown
 from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, RankValues, leaf_name, map_tree
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
 from tensorquay.tensor_io._state.carried import Carried
@@ -153,7 +154,8 @@ class SplitState(TreeMaker):
                 )
                 continue
             if not format.holds_dtype(tensor):
-                problem = f"{format.name} cannot hold the dtype of {tensor.name!r}, {tensor.dtype}"
+                dtype = shown(tensor.dtype)
+                problem = f"{format.name} cannot hold the dtype of {tensor.name!r}, {dtype}"
                 self.refusals.add(path, f"{problem}; cast it, or save in another format")
 
     def _on_other(self, path: Path, leaf: Any) -> Any:

@@ -16,6 +16,7 @@ from tensorquay.tensor_io._model.index import Array
 from tensorquay.tensor_io._model.names import Names, choose_names
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, boxes, raw_bytes
 from tensorquay.tensor_io._model.progress import Progress, ProgressOption, reporting
+from tensorquay.tensor_io._model.stand_ins import real
 from tensorquay.tensor_io._model.tree import Placeholder
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
 from tensorquay.tensor_io._tools.statistics import ELEMENTS_AT_ONCE, Norm, is_numeric
@@ -123,10 +124,10 @@ def _differences(
         yield from _restructured(name, pair)
         if name in first and name in second:
             left, right = first[name], second[name]
-            is_packed = isinstance(left.dtype, str) or isinstance(right.dtype, str)
-            is_retyped = str(left.dtype) != str(right.dtype)
+            is_packed = left._entry.packing or right._entry.packing
+            is_retyped = left._dtype_name != right._dtype_name
             if is_retyped and (is_packed or not tolerance.any_dtype):
-                yield _changed(name, "dtype", str(left.dtype), str(right.dtype))
+                yield _changed(name, "dtype", left._dtype_name, right._dtype_name)
             if left.shape != right.shape:
                 yield _changed(name, "shape", left.shape, right.shape)
             elif not (is_retyped and is_packed):
@@ -183,6 +184,7 @@ def _compare_elements(
                 base.add(sides[0], only_finite=True)
             if _have_same_bits(*sides):
                 continue
+            sides = real(sides[0]), real(sides[1])
             if not has_numbers:
                 count += _count_unequal(*sides)
                 continue

@@ -13,6 +13,7 @@ from tensorquay.tensor_io._api.renaming import NewName, rearranged, refuse_clash
 from tensorquay.tensor_io._formats import registry
 from tensorquay.tensor_io._formats.safetensors.writer import DEFAULT_METADATA
 from tensorquay.tensor_io._model import dtypes as _dtypes
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.annotations import annotations_for
 from tensorquay.tensor_io._model.index import METRICS_KEY, Array, Entry, FlatTree, TensorRef
 from tensorquay.tensor_io._model.names import is_utf8
@@ -229,8 +230,9 @@ class Conversion:
     def _note_casts(self, tensors: Sequence[tuple[str, Entry, np.dtype[Any]]]) -> None:
         for (dtype, cast), count in Counter((it.dtype, to) for _, it, to in tensors).items():
             if cast != dtype and not _casts_exactly(cast, dtype):
-                loss = f"{count} tensor(s) are rounded from {dtype} to {cast}"
-                self.losses.append(loss + _lost_range(dtype, cast))
+                before, after = stand_ins.real_dtype(dtype), stand_ins.real_dtype(cast)
+                loss = f"{count} tensor(s) are rounded from {before} to {after}"
+                self.losses.append(loss + _lost_range(before, after))
         for name, entry, _ in tensors if self._dtype is not None else ():
             self._casts.note_if_quantized(name, entry)
         self.losses += self._casts.take_losses()
@@ -279,5 +281,6 @@ def _casts_exactly(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
         return wide.itemsize >= narrow.itemsize
     every = np.arange(256**narrow.itemsize, dtype=f"u{narrow.itemsize}").view(narrow)
     with np.errstate(all="ignore"):
-        exact = every.astype(np.float64)
-        return np.array_equal(exact.astype(wide).astype(np.float64), exact, equal_nan=True)
+        exact = stand_ins.cast(every, double := np.dtype(np.float64))
+        back = stand_ins.cast(stand_ins.cast(exact, wide), double)
+        return np.array_equal(back, exact, equal_nan=True)

@@ -17,6 +17,7 @@ from tensorquay.plugin_api._errors import DataLossError, InvalidArgumentError
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.folder.commit import make_folder
 from tensorquay.tensor_io._formats.safetensors.reader import FORMAT as SAFETENSORS
+from tensorquay.tensor_io._model.stand_ins import name_of
 from tensorquay.tensor_io._state.carried import first_few
 from tensorquay.tensor_io._tools import model_folder as names
 from tensorquay.tensor_io._tools.conversion import Conversion
@@ -101,11 +102,11 @@ class LibraryLayout:
         are_its_own = any(folder.location.child(it) in opened for it in names.LIBRARY_WEIGHTS)
         commonest = max(conversion.floats, key=conversion.floats.__getitem__, default=None)
         if dtype is not None and dtype in conversion.floats:
-            new = self._with_dtype(new, dtype.name)
-            if "model_type" in new and dtype.name in _MODEL_DTYPES:
-                new |= {} if any(map(new.get, _DTYPE_KEYS)) else {"dtype": dtype.name}
+            new = self._with_dtype(new, name_of(dtype))
+            if "model_type" in new and name_of(dtype) in _MODEL_DTYPES:
+                new |= {} if any(map(new.get, _DTYPE_KEYS)) else {"dtype": name_of(dtype)}
         elif commonest is not None and not are_its_own:
-            new = self._with_dtype(new, commonest.name)
+            new = self._with_dtype(new, name_of(commonest))
         self._config = None if new == config else new
         return conversion
 

@@ -13,9 +13,11 @@ from tensorquay.tensor_io._formats.parsing import is_extended
 from tensorquay.tensor_io._model.index import Array, Entry
 from tensorquay.tensor_io._model.outgoing import boxes
 from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._model.stand_ins import cast, is_finite, real
 from tensorquay.tensor_io._read.checkpoint import Checkpoint
 
 ELEMENTS_AT_ONCE = 1 << 18
+_FLOAT64 = np.dtype(np.float64)
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
@@ -30,7 +32,7 @@ def _reals(values: Array) -> Array:
     """A complex number counts as its magnitude."""
     with np.errstate(all="ignore"):
         is_complex = "complex" in values.dtype.name
-        return np.abs(values.astype(np.complex128)) if is_complex else values.astype(np.float64)
+        return np.abs(values.astype(np.complex128)) if is_complex else cast(values, _FLOAT64)
 
 
 def _scale_for(largest: float) -> float:
@@ -158,7 +160,8 @@ def count_not_finite(checkpoint: Checkpoint, progress: Progress) -> dict[str, di
         if not is_numeric(values.dtype) or values.dtype.kind in "biu":
             continue
         with np.errstate(all="ignore"):
-            if bad := values.size - int(np.count_nonzero(np.isfinite(values))):
+            if not is_finite(values):
+                bad = values.size - int(np.count_nonzero(np.isfinite(values := real(values))))
                 counts = found.setdefault(name, {"nan": 0, "inf": 0})
                 counts["nan"] += (nan := int(np.count_nonzero(np.isnan(values))))
                 counts["inf"] += bad - nan

@@ -28,7 +28,7 @@ class _Tensor(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return "string" if self.handle._entry.dtype.hasobject else str(self.handle.dtype)
+        return "string" if self.handle._entry.dtype.hasobject else self.handle._dtype_name
 
 
 def summarize(

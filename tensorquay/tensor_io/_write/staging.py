@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.host_memory import HostMemory, allocate
 from tensorquay.tensor_io._model.index import Array
 from tensorquay.tensor_io._model.outgoing import (
@@ -70,7 +71,7 @@ def _copy(batch: Sequence[_Copy]) -> None:
         if isinstance(source, DeviceSource):
             source.copy_out(box, out)
         else:
-            np.copyto(out, source(box) if callable(source) else view_of(source, box))
+            stand_ins.assign(out, source(box) if callable(source) else view_of(source, box))
 
 
 def thread_count(tensors: Sequence[OutgoingTensor]) -> int:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import tensorquay as tq
-from tests.support.states import assert_same, random_array
+from tests.support.states import assert_same, random_array, real_dtypes
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_dtype_casts_floating_tensors_only(url, state, dtype):
 def test_every_floating_dtype_casts_to_every_other(tmp_path):
     from tensorquay.tensor_io._model.dtypes import BY_NAME
 
-    floating = [dtype for name, dtype in BY_NAME.items() if "float" in name]
+    floating = [dtype for name, dtype in real_dtypes(BY_NAME).items() if "float" in name]
     tq.save(tmp_path, {dtype.name: np.array([0.5, 2]).astype(dtype) for dtype in floating})
     for dtype in floating:
         for array in tq.load(tmp_path, dtype=dtype).values():

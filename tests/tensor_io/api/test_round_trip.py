@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import tensorquay as tq
-from tensorquay.tensor_io._model.dtypes import BY_SAFETENSORS_NAME
-from tests.support.states import assert_same, random_array
+from tests.support.states import assert_same, random_array, real_dtypes
 
-DTYPES = list(BY_SAFETENSORS_NAME.values())
+DTYPES = list(real_dtypes().values())
 NAMES = ["one.safetensors", "folder"]
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import tensorquay as tq
-from tensorquay.tensor_io._model.dtypes import BY_SAFETENSORS_NAME
 from tests.support.requirements import need_module
 from tests.support.states import (
     assert_same,
     random_array,
+    real_dtypes,
     safetensors_bytes,
     split_safetensors,
     torch_bytes,
@@ -20,7 +20,7 @@ safetensors = need_module("safetensors")
 peer = need_module("safetensors.numpy")
 
 
-@pytest.mark.parametrize(("stored", "dtype"), BY_SAFETENSORS_NAME.items())
+@pytest.mark.parametrize(("stored", "dtype"), real_dtypes().items())
 def test_the_library_reads_every_dtype_that_we_write(tmp_path, stored, dtype):
     state = {
         "t": random_array((3, 5), dtype).T,
@@ -36,7 +36,7 @@ def test_the_library_reads_every_dtype_that_we_write(tmp_path, stored, dtype):
 
 def test_we_read_every_dtype_that_the_library_writes_from_torch(tmp_path):
     torch, writer = need_module("torch"), need_module("safetensors.torch")
-    names = [dtype.name for dtype in BY_SAFETENSORS_NAME.values()] + ["float4_e2m1fn_x2"]
+    names = [dtype.name for dtype in real_dtypes().values()] + ["float4_e2m1fn_x2"]
     raw = torch.from_numpy(random_array((2, 16), "bool").view(np.uint8))
     state = {name: raw.clone().view(getattr(torch, name)) for name in names}
     writer.save_file(state, tmp_path / "a.safetensors")

@@ -16,7 +16,7 @@ from tensorquay.tensor_io._formats.parsing import corrupt, listed
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._formats.torch import PYTORCH, reader
 from tensorquay.tensor_io._formats.zip import Archive
-from tensorquay.tensor_io._model import dtypes, oddities
+from tensorquay.tensor_io._model import dtypes, oddities, stand_ins
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import element_count
 
@@ -140,6 +140,6 @@ def widened(name: str, entry: Entry) -> Entry:
 
 def _decode_widened(entry: Entry, stored: memoryview, verify: bool) -> Array:
     if (piece := entry.pieces[0]).decode:
-        return piece.decode(stored, verify).astype(FLOAT32)
+        return stand_ins.cast(piece.decode(stored, verify), FLOAT32)
     values: Array = np.ndarray(entry.shape, entry.dtype, stored, piece.first, piece.strides)
-    return (values.byteswap() if piece.swapped else values).astype(FLOAT32)
+    return stand_ins.cast(values.byteswap() if piece.swapped else values, FLOAT32)

@@ -28,6 +28,7 @@ from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model import dtypes
 from tensorquay.tensor_io._model.index import CheckpointIndex, Entry, Piece, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import TREE_DEPTH, element_count
+from tensorquay.tensor_io._model.stand_ins import real_dtype, shown
 from tensorquay.tensor_io._model.tree import BUILTIN_VALUES, Path, Value, leaf_name
 from tensorquay.tensor_io._model.value_types import dtype_text
 
@@ -119,7 +120,7 @@ def _parse(source: Source, location: Location) -> CheckpointIndex:
             entry = unreadable(name, cause)
         if kind is StoredArray and node.is_scalar and not entry.shape:
             data = source.read(location, node.offset, node.nbytes)
-            return Value("numpy.scalar", (dtype_text(entry.dtype), data))
+            return Value("numpy.scalar", (dtype_text(real_dtype(entry.dtype)), data))
         found.append(entry)
         return TensorRef(name)
 
@@ -141,7 +142,8 @@ def _entry(name: str, node: Any, location: Location) -> Entry:
     if dtype is None and (dtype := extended_dtype(node.dtype)) is None:
         raise errors.UnimplementedError(f"it has the dtype {node.dtype!r:.80}", url=str(location))
     if element_count(node.shape, name, location) * dtype.itemsize != node.nbytes:
-        raise corrupt(location, f"{node.nbytes:,} bytes are not a {dtype} array of {node.shape}")
+        problem = f"{node.nbytes:,} bytes are not a {shown(dtype)} array of {node.shape}"
+        raise corrupt(location, problem)
     return Entry(name, dtype, tuple(node.shape), (Piece(location, node.offset, node.nbytes),))
 
 

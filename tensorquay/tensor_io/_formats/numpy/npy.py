@@ -21,6 +21,7 @@ from tensorquay.tensor_io._formats.parsing import (
     warn,
 )
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Piece, Shape, TensorRef
 from tensorquay.tensor_io._model.limits import Limit, element_count
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor, WriteJob
@@ -168,7 +169,7 @@ def parse(source: Source, location: Location) -> CheckpointIndex:
 def _describe(dtype: np.dtype[Any]) -> tuple[Any, str]:
     """The header's description of a dtype, and its comment."""
     if is_extended(dtype):
-        return f"|V{dtype.itemsize}", f" # dtype: {dtype.name}"
+        return f"|V{dtype.itemsize}", f" # dtype: {stand_ins.name_of(dtype)}"
     return dtype_to_descr(dtype), ""
 
 

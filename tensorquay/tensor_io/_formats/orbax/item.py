@@ -16,6 +16,7 @@ from tensorquay.tensor_io._formats.orbax.stores import Files, Store, Stored
 from tensorquay.tensor_io._formats.orbax.zarr import MALFORMED, Arrays
 from tensorquay.tensor_io._formats.parsing import REFUSALS, corrupt, listed, unreadable, warn
 from tensorquay.tensor_io._formats.source import Source
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.index import Entry, TensorRef
 from tensorquay.tensor_io._model.limits import TENSOR_COUNT, TREE_DEPTH
 from tensorquay.tensor_io._model.tree import Instance, Path, Value, leaf_name, map_tree
@@ -134,7 +135,7 @@ class Item:
         data = memoryview(Stored(piece.file, piece.offset, piece.nbytes).read(self._source))
         data = piece.unpack(data, verify) if piece.unpack else data
         array = piece.decode(data, verify) if piece.decode else np.frombuffer(data, entry.dtype)
-        value = (array.byteswap() if piece.swapped else array).item()
+        value = stand_ins.real(array.byteswap() if piece.swapped else array).item()
         return Value("complex", (value.real, value.imag)) if type(value) is complex else value
 
 

@@ -16,7 +16,7 @@ from tensorquay.tensor_io._formats.orbax.stores import Store, Stored, parse_json
 from tensorquay.tensor_io._formats.parsing import corrupt, extended_dtype
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._formats.zstd import MOST_RATIO
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry, Piece, Shape
 from tensorquay.tensor_io._model.layout import c_strides
 from tensorquay.tensor_io._model.limits import CHUNK_COUNT, element_count
@@ -220,5 +220,7 @@ def _fill(value: Any, dtype: np.dtype[Any]) -> Array:
     if type(value) is str:
         _require("fill_value", value, "NaN", "Infinity", "-Infinity")
         value = float(value)
+    if str(value) in ("0", "0.0") and "e8m0" not in stand_ins.name_of(dtype):  # That has no zero.
+        return np.zeros((), dtype)
     with np.errstate(over="raise"):
-        return np.array(value, dtype).reshape(())
+        return stand_ins.hidden(np.array(value, stand_ins.real_dtype(dtype)).reshape(()))

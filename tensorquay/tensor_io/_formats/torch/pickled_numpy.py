@@ -11,6 +11,7 @@ from tensorquay.tensor_io._formats.parsing import corrupt, extended_dtype
 from tensorquay.tensor_io._formats.torch.pickle import Call, Global
 from tensorquay.tensor_io._model.index import Array
 from tensorquay.tensor_io._model.limits import element_count
+from tensorquay.tensor_io._model.stand_ins import real_dtype
 
 _BUILDER = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(scalar|_reconstruct|_frombuffer)")
 _SIMPLE_TYPE = re.compile(r"[biufcSU][1-9][0-9]{0,7}")
@@ -40,7 +41,8 @@ def as_dtype(node: Any) -> np.dtype[Any] | None:
             if type(kind) is str and _SIMPLE_TYPE.fullmatch(kind):
                 return np.dtype(f"{order}{kind}")
             if type(kind) is Global and kind.name.startswith("ml_dtypes.") and order != ">":
-                return extended_dtype(kind.name.removeprefix("ml_dtypes."))
+                dtype = extended_dtype(kind.name.removeprefix("ml_dtypes."))
+                return None if dtype is None else real_dtype(dtype)
     return None
 
 

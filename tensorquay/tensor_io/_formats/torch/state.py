@@ -32,6 +32,7 @@ from tensorquay.tensor_io._formats.torch.tensors import (
 )
 from tensorquay.tensor_io._formats.torch.values import as_torch_value, as_value
 from tensorquay.tensor_io._formats.zip import MOST_DEFLATE_RATIO
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Piece, TensorRef
 from tensorquay.tensor_io._model.limits import EQUAL_HASHES, TENSOR_COUNT, TREE_DEPTH, Limit
 from tensorquay.tensor_io._model.tree import Placeholder, leaf_name
@@ -293,6 +294,7 @@ class StateBuilder:
 
     def _inline(self, array: Array, name: str) -> Entry:
         """Describes an array inside the pickle, which was read and checked along with it."""
+        array = stand_ins.hidden(array)
         piece = Piece(self._location, 0, 0, decode=partial(_copy, array))
         piece.unchecked = not self._pickle_has_crc
         return Entry(name, array.dtype, array.shape, (piece,))

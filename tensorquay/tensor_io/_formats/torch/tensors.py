@@ -14,6 +14,7 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats import zip as _zip
 from tensorquay.tensor_io._formats.parsing import corrupt, extended_dtype, listed
 from tensorquay.tensor_io._formats.torch.pickle import DICT, Call, Global, Persistent
+from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.checksums import CRC32
 from tensorquay.tensor_io._model.dtypes import BY_NAME, DtypeTable
 from tensorquay.tensor_io._model.index import Array, Entry, Packing, Piece, Shape
@@ -302,5 +303,5 @@ def _decode(view: View, first: int, strides: Shape, data: memoryview, verify: bo
     if view.conjugate and values.dtype.kind == "c":
         np.conjugate(values, out=values)
     if view.negate and values.dtype.kind != "b":
-        np.negative(values, out=values)
+        np.negative(numbers := stand_ins.real(values), out=numbers)
     return values

@@ -19,7 +19,7 @@ from tensorquay.tensor_io._formats.torch.reader import METADATA_MEMBER, NAMES_KE
 from tensorquay.tensor_io._formats.torch.tensors import FLOAT4, HALF_COMPLEX, STORAGE_DTYPES
 from tensorquay.tensor_io._formats.torch.values import DTYPE_NAMES
 from tensorquay.tensor_io._formats.zip_writer import writing_zip
-from tensorquay.tensor_io._model import dtypes
+from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.annotations import stored_tree
 from tensorquay.tensor_io._model.index import FlatTree, TensorRef
 from tensorquay.tensor_io._model.layout import c_strides
@@ -49,7 +49,7 @@ def _dtype_name(tensor: OutgoingTensor) -> str | None:
             2 * tensor.shape[-1],
         )
         return FLOAT4 if is_paired and tensor.packing.name == "F4" else None
-    name = tensor.dtype.name
+    name = stand_ins.name_of(tensor.dtype)
     return name if name in dtypes.BY_NAME or name in HALF_COMPLEX else None
 
 

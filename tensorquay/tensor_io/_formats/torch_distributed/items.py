@@ -18,6 +18,7 @@ from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._formats.torch.reader import probe_archive
 from tensorquay.tensor_io._formats.torch_distributed.metadata import Item
 from tensorquay.tensor_io._model.index import Array, CheckpointIndex, Entry, Piece, TensorRef
+from tensorquay.tensor_io._model.stand_ins import shown
 from tensorquay.tensor_io._model.tiling import Box
 
 _ZSTD = ("stream.zstd/1",)
@@ -163,8 +164,9 @@ class StoredBox:
         if (entry.dtype, entry.shape) != (self.dtype, self.box.shape):
             raise corrupt(
                 self.item.file,
-                f"its item is {entry.dtype} {entry.shape}, and the metadata says "
-                f"{self.dtype} {self.box.shape}, as when another save has replaced this file",
+                f"its item is {shown(entry.dtype)} {entry.shape}, and the metadata says "
+                f"{shown(self.dtype)} {self.box.shape}, "
+                "as when another save has replaced this file",
             )
         return entry
 

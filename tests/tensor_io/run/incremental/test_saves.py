@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorquay as tq
-from tensorquay.tensor_io._model import dtypes
 from tests.support import command
 from tests.support.requirements import need_module
 from tests.support.saves import PATIENCE, Gate, hooked
+from tests.support.states import real_dtypes
 from tests.tensor_io.run.incremental.changes import (
     SHARED,
     bits_of,
@@ -101,7 +101,7 @@ def test_dead_bytes_that_a_few_tensors_hold_on_to_are_freed(tmp_path):
 
 @settings(max_examples=40)
 @given(
-    dtype=st.sampled_from(sorted(dtypes.BY_SAFETENSORS_NAME)),
+    dtype=st.sampled_from(sorted(real_dtypes())),
     shape=st.sampled_from([(), (0, 3), (7,), (9000,), (70, 131), (3, 50, 61)]),
     chunk=st.sampled_from([None, 4096, 4097, 5002]),
     shares=st.lists(st.sampled_from([0, 0.0005, 0.02, 1]), min_size=2, max_size=5),
@@ -112,7 +112,7 @@ def test_any_tensor_comes_back_bit_for_bit(
 ):
     folder, random = tmp_path_factory.mktemp("run"), np.random.default_rng(0)
     run = tq.CheckpointManager(folder, incremental=True, checksum_chunk=chunk)
-    stored = np.zeros(shape, dtypes.BY_SAFETENSORS_NAME[dtype])
+    stored = np.zeros(shape, real_dtypes()[dtype])
     memory, array = stored.reshape(-1).view(np.uint8), stored.T if is_transposed else stored
     held, saved = {"x": np.zeros_like(array)}, []
     for step, share in enumerate(shares):
