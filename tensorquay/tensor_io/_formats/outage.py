@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tensorquay.filesystems._core.outage import has_recalled, through_outage
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.source import Source
-from tensorquay.tensor_io._model.index import CheckpointIndex
+from tensorquay.tensor_io._model.index import CheckpointIndex, Patch, Piece
 
 
 def open_through_outage(
@@ -46,5 +46,5 @@ def _is_one_version(source: Source, location: Location) -> bool:
 
 def _is_on_disk(source: Source, index: CheckpointIndex) -> bool:
     pieces = {piece for entry in index.entries.values() for piece in entry.pieces}
-    stored = (it for piece in pieces for it in (piece, *piece.patches))
+    stored: list[Piece | Patch] = [*pieces, *(it for piece in pieces for it in piece.patches)]
     return all(source.file(it.file).is_on_disk(it.offset, it.nbytes) for it in stored)

@@ -91,7 +91,8 @@ def _plain_files(
     has_pieces = _has_rank_values(tree) or any(part.piece.shape for part in parts)
     tensors = {name: {**fields, "pieces": []} for name, fields in document[TENSORS_KEY].items()}
     user = {**safetensors.DEFAULT_METADATA, **metadata.get(index_format.USER_METADATA_KEY, {})}
-    files, records, weight_map = {}, [], {}
+    files, records = {}, []
+    weight_map: dict[str, str] = {}
     for number, batch in enumerate(batches(parts, _SHARD_BYTES)):
         name = index_format.shard_name(attempt, number + 1)
         stored = {_in_header(part, tensors, has_pieces): part for part in batch}
