@@ -164,10 +164,10 @@ def exists(folder: Endpoint) -> bool:
     if backend.registration.protocol not in STORES:
         return backend.supports("path_exists") and backend.path_exists(file.path)
     # A store's own `path_exists` makes a second request, to rule out a folder.
-    store = backend.fs.store
-    address = store.split(backend.call("translate_name", file.path))
+    address = backend.fs.store.split(backend.call("translate_name", file.path))
+    head = partial(backend.fs.keys.head, address)
     with suppress(errors.NotFoundError):
-        return bool(backend.invoke(Call("path_exists", file.path), partial(store.head, address)))
+        return bool(backend.invoke(Call("path_exists", file.path), head))
     return False
 
 

@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from tensorquay._fork import after_fork
 from tensorquay.cache._latch import Latch
 from tensorquay.filesystems._core.cancellation import run_cancellable, run_cleanup
 from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.filesystems._core.survey import afresh
 from tensorquay.filesystems._files.internal import InternalFile
 from tensorquay.filesystems._files.pinned import PinnedFile
 from tensorquay.filesystems._folders import manifest
@@ -43,6 +44,14 @@ class _Turns:
 
 _turns = _Turns()
 after_fork(_turns, _Turns.__init__)
+_without_manifest: ContextVar[set[Endpoint] | None] = ContextVar("without_manifest", default=None)
+
+
+def searching_once(work: Callable[[], None]) -> None:
+    """For changes in quick succession: a remote folder without a manifest is not asked again."""
+    context = copy_context()
+    context.run(_without_manifest.set, set())
+    context.run(work)
 
 
 @contextmanager
@@ -84,7 +93,7 @@ def keeping_manifests(
                 elif not deleting and any("/" not in name for name in names[folder]):
                     raise manifest.unfinished(folder[1], found)
             for update in updates:
-                update.withdraw()
+                afresh(update.withdraw)
             has_begun = True
 
     try:
@@ -93,11 +102,11 @@ def keeping_manifests(
     except BaseException as error:
         search.stop.set()
         for update in () if isinstance(error, errors.TRANSIENT) else updates:
-            run_cleanup(partial(update.record, None))
+            run_cleanup(partial(afresh, update.record, None))
         raise
     checksums: dict[tuple[str, str | None], str] = {}
     for update in updates:
-        update.record(checksums)
+        afresh(update.record, checksums)
 
 
 def _names_below(paths: Iterable[Endpoint]) -> dict[Endpoint, set[str]]:
@@ -144,12 +153,19 @@ class _Search:
 
 
 def _find(folder: Endpoint) -> Manifest | None:
+    without = None if folder[0].capabilities.local else _without_manifest.get()
+    if without and folder in without:
+        return None
     try:
-        return manifest.read(folder) if manifest.exists(folder) else None
+        if manifest.exists(folder):
+            return manifest.read(folder)
     except (*errors.TRANSIENT, errors.CancelledError):
         raise
     except errors.Error:  # It is missing or damaged, or the folder is not ours to look into.
-        return None
+        pass
+    if without is not None:
+        without.add(folder)
+    return None
 
 
 class _Update:

@@ -9,6 +9,7 @@ from itertools import product
 from tensorquay._text import decode_text
 from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.outage import has_recalled
+from tensorquay.filesystems._core.survey import Listing, around
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._location import Location
@@ -52,16 +53,23 @@ def open_index(source: Source, location: Location) -> CheckpointIndex:
 def _find_unmixed(source: Source, location: Location) -> CheckpointIndex:
     """In an outage no manifest can be read, and only files that once passed here are opened."""
     guard = MixGuard(source, location)
+    listings = around(source.backend(location), location)
     with guard.explaining_failure():
-        index = _find(source, location, guard)
+        index = _find(source, location, guard, listings)
+    source.survey = [it for it in source.survey if it not in listings]  # They would grow old.
     if not has_recalled():
         guard.finish(index)
     return index
 
 
-def _find(source: Source, location: Location, guard: MixGuard) -> CheckpointIndex:
+def _find(
+    source: Source, location: Location, guard: MixGuard, listings: list[Listing]
+) -> CheckpointIndex:
     backend = source.backend(location)  # If the plugin cannot start, fail here.
     denials: list[errors.Error] = []
+    suffixes = tuple(suffix for format in registry.FORMATS for suffix in format.suffixes)
+    means_a_file = location.name.lower().endswith(suffixes)
+    source.survey = [] if means_a_file or location.name.endswith(".json") else [*listings]
     try:
         head = source.read_start(location, _HEAD_BYTES)
         if location.scheme in ("http", "https") and _is_web_page(head):
@@ -73,14 +81,13 @@ def _find(source: Source, location: Location, guard: MixGuard) -> CheckpointInde
         may_be_marker = not head and backend.registration.protocol in STORES
         index = _find_in_folder(source, location, guard, denials) if may_be_marker else None
         return index or _parse(source, location, head)
+    source.survey = [*listings]
     try:
         if "*" in location.name and (index := _find_by_pattern(source, location)):
             return index
         if index := _find_in_folder(source, location, guard, denials):
             return index
         # A script takes NotFoundError for "start from scratch", so a denial must not become one.
-        suffixes = tuple(suffix for format in registry.FORMATS for suffix in format.suffixes)
-        means_a_file = location.name.lower().endswith(suffixes)
         is_denied = isinstance(not_a_file, errors.PermissionDeniedError)
         raise denials[0] if denials and not (means_a_file or is_denied) else not_a_file
     finally:

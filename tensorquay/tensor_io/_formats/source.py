@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO
+from typing import IO, TypeVar
 
 from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._core.survey import Listing, afresh, surveyed
 from tensorquay.filesystems._files.internal import InternalFile, open_internal
 from tensorquay.filesystems._files.pinned import is_same_version
 from tensorquay.filesystems._files.streams import RawReader
@@ -18,6 +19,8 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.unpacked import UnpackedStorages
 from tensorquay.tensor_io._model.index import Entry, Piece, PieceKey
+
+T = TypeVar("T")
 
 _MOST_OPEN_FILES = 128  # This is far below the usual limits on descriptors.
 
@@ -50,6 +53,8 @@ class Source:
         """Gives the error for a file that the index names but that is not there."""
         self.sizes: dict[Location, int] = {}
         """The file sizes that an index states. Each is checked when its file is opened."""
+        self.survey: list[Listing] = []
+        """On an object store, these answer for the files that they cover."""
         self._listings: dict[Location, dict[str, FileStat | None]] = {}
         self._denied_listings: set[Location] = set()
         self._expected: dict[Location, FileStat] = {}
@@ -142,7 +147,7 @@ class Source:
 
     def stat(self, location: Location) -> FileStat | None:
         with suppress(errors.UnimplementedError):
-            return self.backend(location).find(location.path)
+            return self._ask(partial(self.backend(location).find, location.path))
         return None
 
     def names(self, location: Location) -> list[str]:
@@ -154,7 +159,9 @@ class Source:
         if location not in self._listings:
             backend = self.backend(location)
             try:
-                children = backend.unless_absent(backend.get_children, location.path)
+                children = self._ask(
+                    partial(backend.unless_absent, backend.get_children, location.path)
+                )
             except errors.UnimplementedError:
                 return {}
             except errors.PermissionDeniedError:
@@ -198,9 +205,18 @@ class Source:
             self._parsed.append((location, offset, offset + len(view)))
             self.file(location).readv(offset, [view], bulk=False)
 
+    def _ask(self, question: Callable[[], T]) -> T:
+        return surveyed(self.survey, question) if self.survey else question()
+
     def _open(self, location: Location) -> InternalFile:
+        open_file = partial(open_internal, location.url, storage_options=self.storage_options)
         try:
-            opened = open_internal(location.url, storage_options=self.storage_options)
+            try:
+                opened = self._ask(open_file)
+            except errors.NotFoundError:
+                if not (self.survey and self.explain_missing):
+                    raise
+                opened = afresh(open_file)  # The index that names it may be newer than a listing.
         except errors.NotFoundError as cause:
             if self.explain_missing is None:
                 raise

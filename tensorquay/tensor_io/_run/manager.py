@@ -9,6 +9,7 @@ from typing import Any, Literal, SupportsFloat
 
 from tensorquay import config
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._folders.manifest_upkeep import searching_once
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._location import Url
@@ -335,6 +336,9 @@ class CheckpointManager:
             except BaseException as error:
                 prepared.abandon(error)
                 raise
+            searching_once(partial(write_and_tidy, has_replaced))
+
+        def write_and_tidy(has_replaced: bool) -> None:
             prepared.write(progress)
             if self._is_rank_0:
                 self._upkeep.after_save(number, checked, has_replaced=has_replaced)

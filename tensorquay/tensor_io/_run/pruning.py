@@ -7,6 +7,7 @@ looked at again before anything is deleted, so stale knowledge can only keep a s
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tensorquay.filesystems._core.survey import afresh
 from tensorquay.plugin_api._errors import Error
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._run import removal
@@ -68,7 +69,7 @@ class Pruner:
                 for number in choice.surplus:
                     found = self._findings.pop(number).step
                     assert found is not None
-                    outcome.failures.extend(removal.delete_step(self._run, *found))
+                    outcome.failures.extend(afresh(removal.delete_step, self._run, *found))
                 break
             self._look({n: folders[n] for n in sorted(to_see)}, to_check, outcome)
             seen, checked, due = seen | to_see, checked | to_check, set()
@@ -119,8 +120,10 @@ class Pruner:
                     raise
             return _Finding(folders[number])
 
-        for number, finding in zip(folders, self._run.map(look, list(folders)), strict=True):
+        run = self._run
+        findings = run.map(lambda n: run.looking_into(run.step_folder(n), look, n), list(folders))
+        for number, finding in zip(folders, findings, strict=True):
             self._findings.pop(number, None)
             self._findings[number] = finding
         for number in uncommitted:
-            outcome.failures.extend(removal.resume_deletion(self._run, number))
+            outcome.failures.extend(afresh(removal.resume_deletion, self._run, number))

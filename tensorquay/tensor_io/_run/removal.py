@@ -14,6 +14,12 @@ from tensorquay.tensor_io._run.steps import Contents, Run, Step
 
 def delete_step(run: Run, step: Step, contents: Contents) -> list[errors.Error]:
     """Deletes a step unless it was saved again since it was judged. Returns the failures."""
+    if step.is_folder_step or step.number in run.old_copies:
+        return _delete_step(run, step, contents)
+    return run.looking_into(step.folder, _delete_step, run, step, contents)
+
+
+def _delete_step(run: Run, step: Step, contents: Contents) -> list[errors.Error]:
     if not step.is_still(now := run.find(step.number)):
         return [now.problem] if now and now.problem else []
     try:

@@ -6,6 +6,7 @@ step is therefore copied to `step-N.old`, where readers find it until the new on
 
 from contextlib import nullcontext, suppress
 
+from tensorquay.filesystems._core.survey import around, surveyed
 from tensorquay.filesystems._folders import manifest, transfer
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, marks_checkpoint
 from tensorquay.filesystems._folders.contents import UNLISTABLE, inside
@@ -32,7 +33,9 @@ def make_way_for_tensors(
     folder = run.step_folder(number)
     with suppress(*UNLISTABLE, errors.FailedPreconditionError):  # The save reports these itself.
         backend = run.at(folder)[0]
-        names = dict(backend.unless_absent(backend.get_children, folder.path) or ()).keys()
+        listings = around(backend, folder, may_be_empty=True)
+        children = surveyed(listings, backend.unless_absent, backend.get_children, folder.path)
+        names = dict(children or ()).keys()
         if not names & {manifest.NAME, PIECES_INDEX_NAME, *[INDEX_NAME] * incremental}:
             return False
     files = _files_of(run, number)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._core.survey import Listing, around, surveyed
 from tensorquay.filesystems._folders import manifest
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest import Manifest
@@ -160,6 +161,14 @@ class Run:
         found = copies | {int(match[1]): stat for match, stat in matches if not match[2]}
         return dict(sorted(found.items()))
 
+    def listing_from(self, number: int) -> Listing:
+        """Covers this step and all later ones."""
+        return Listing(*self.at(self.folder.child("step-")), start=self.step_folder(number))
+
+    def looking_into(self, folder: Location, work: Callable[..., T], *arguments: Any) -> T:
+        """On an object store, one listing then answers what `work` asks about the folder."""
+        return surveyed(around(*self.at(folder)), work, *arguments)
+
     def find(self, number: int) -> Step | None:
         step = self.find_in(home := self.step_folder(number), number)
         if step is not None and not isinstance(step.problem, errors.PermissionDeniedError):
@@ -179,6 +188,9 @@ class Run:
         return self.find_in(self.step_folder(number), number)
 
     def find_in(self, folder: Location, number: int) -> Step | None:
+        return self.looking_into(folder, self._find_in, folder, number)
+
+    def _find_in(self, folder: Location, number: int) -> Step | None:
         indexed = self._find_by_index(folder, number)
         if indexed and indexed.index_stat.version and self._tensor_steps.get(number) == indexed:
             return indexed  # A folder step would have replaced this index.
@@ -219,7 +231,8 @@ class Run:
         return unseen
 
     def find_all(self, numbers: list[int]) -> list[Step]:
-        return [step for step in self.map(self.find_listed, numbers) if step is not None]
+        found = surveyed([self.listing_from(0)], self.map, self.find_listed, numbers)
+        return [step for step in found if step is not None]
 
     def steps(self) -> list[Step]:
         return self._list(self.find_all)

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Hashable
 from contextlib import suppress
 
+from tensorquay.filesystems._core.survey import Listing, surveyed
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import Error
+from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._run.incremental.freeing import free_unneeded
 from tensorquay.tensor_io._run.pruning import Pruner
 from tensorquay.tensor_io._run.replacement import drop_old_copy
@@ -20,6 +22,8 @@ class Upkeep:
     def __init__(self, run: Run, retention: Retention) -> None:
         self._run, self._retention, self._pruner = run, retention, Pruner(run, retention)
         self._previous: int | None = None
+        self._oldest_recent = 0
+        """The next save will delete this step."""
         self._settled: set[Hashable] = set()
         """The subjects that need no further warning."""
 
@@ -35,11 +39,11 @@ class Upkeep:
         if self._retention.keep is None and not (doubts_metric or doubts_order or has_replaced):
             return
         try:
-            folders = self._run.folders()
+            folders, listings = self._list()
             drop_old_copy(self._run, saved)  # The listing may show one that a killed save has left.
-            failures, unreadable = self._pruner.prune(saved, folders)
+            failures, unreadable = surveyed(listings, self._pruner.prune, saved, folders)
             if self._retention.keep is not None or has_replaced:
-                failures += self._free_shared_files(saved)
+                failures += surveyed(listings, self._free_shared_files, saved)
         except Error as error:
             folders, failures, unreadable = {}, [error], {}
         if failures and self._retention.keep is not None:
@@ -70,6 +74,16 @@ class Upkeep:
             )
         if doubts_metric:
             self._settled.add("metric")
+
+    def _list(self) -> tuple[dict[int, FileStat | None], list[Listing]]:
+        """Lists the run, and at the same time the files that retention is likely to ask about."""
+        run, keep = self._run, self._retention.keep
+        listings = [] if keep is None else [run.listing_from(self._oldest_recent)]
+        if run.shared.name in run.children:
+            listings.append(Listing(*run.at(run.shared), "/", most=None))
+        folders = run.map(lambda ask: ask(), [run.folders, *(it.fetch for it in listings)])[0]
+        self._oldest_recent = min(list(folders)[-(keep or 1) :], default=0)
+        return folders, listings
 
     def _free_shared_files(self, saved: int) -> list[Error]:
         self._run.shared_names.pop(self._run.step_folder(saved).name, None)

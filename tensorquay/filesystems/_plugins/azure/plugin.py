@@ -62,7 +62,7 @@ class AzureStore(ObjectStore):
         return _describe(blob)
 
     def scan(
-        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000
+        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000, start: str = ""
     ) -> Iterator[tuple[str, FileStat]]:
         token = None
 

@@ -42,9 +42,10 @@ class GcsStore(ObjectStore):
         return _describe(self._client.call("GET", self._client.url(OBJECT, *address)).json())
 
     def scan(
-        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000
+        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000, start: str = ""
     ) -> Iterator[tuple[str, FileStat]]:
         query = {"prefix": prefix, "delimiter": None if recursive else "/", "maxResults": page_size}
+        query["startOffset"] = start or None
         try:
             for page in self._pages("storage/v1/b/{}/o", bucket, **query):
                 yield from ((item["name"], _describe(item)) for item in page.get("items", []))

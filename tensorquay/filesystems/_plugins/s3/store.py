@@ -81,10 +81,11 @@ class S3Store(ObjectStore):
         return None
 
     def scan(
-        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000
+        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000, start: str = ""
     ) -> Iterator[tuple[str, FileStat]]:
         query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": page_size}
         query |= {} if recursive else {"Delimiter": "/"}
+        query |= {"StartAfter": start} if start else {}
         while True:
             page = self.client.call("list_objects_v2", **query)
             for entry in page.get("Contents", []):

@@ -54,9 +54,12 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def scan(
-        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000
+        self, bucket: str, prefix: str, *, recursive: bool, page_size: int = 1000, start: str = ""
     ) -> Iterator[tuple[str, FileStat]]:
-        """Whole keys, a page at a time. Unless `recursive`, those past a slash come as a prefix."""
+        """Whole keys, a page at a time. Unless `recursive`, those past a slash come as a prefix.
+
+        A store that can do so leaves out the keys up to `start`.
+        """
 
     @abstractmethod
     def read(

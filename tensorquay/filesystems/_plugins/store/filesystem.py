@@ -11,12 +11,13 @@ import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._plugins.readers import READER_OPS
 from tensorquay.filesystems._plugins.store.base import DIRECTORY, Address, ObjectStore
+from tensorquay.filesystems._plugins.store.lookups import Lookups, parents
 from tensorquay.filesystems._plugins.store.writer import StoreWriter, send_request
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _tables as tables
@@ -27,7 +28,7 @@ _UNANSWERED = (errors.PermissionDeniedError, errors.InvalidArgumentError, errors
 
 
 class _Reader(NamedTuple):
-    store: ObjectStore
+    keys: Lookups
     address: Address
     stat: tables.FileStat
 
@@ -36,8 +37,12 @@ class _Reader(NamedTuple):
         if beyond := skip_bytes(buffers, length):
             *whole, last = buffers[: len(buffers) - len(beyond) + 1]
             buffers = [*whole, last[: len(last) - len(beyond[0])]]
-        if length:
-            self.store.read(self.address, self.stat, offset, buffers)
+        try:
+            if length:
+                self.keys.store.read(self.address, self.stat, offset, buffers)
+        except (errors.AbortedError, errors.NotFoundError):
+            self.keys.outdate(self.address)
+            raise
         return length
 
     def close(self) -> None:
@@ -50,7 +55,7 @@ def _plain(key: str) -> str:
 
 class StoreFilesystem:
     def __init__(self, store: ObjectStore) -> None:
-        self.store = store
+        self.store, self.keys = store, Lookups(store)
 
     def translate_name(self, path: str) -> str:
         bucket, key = self.store.split(path)
@@ -82,7 +87,7 @@ class StoreFilesystem:
         address = self.locate(path)
         if not address.bucket:
             return [(name, DIRECTORY) for name in self.store.buckets()]
-        entries = list(self.store.scan(address.bucket, address.prefix, recursive=False))
+        entries = list(self.keys.children(address))
         if not entries:
             self._require_directory(address)
         children: dict[str, tables.FileStat] = {}
@@ -94,14 +99,16 @@ class StoreFilesystem:
 
     def open_reader(self, path: str) -> _Reader:
         address = self.locate(path)
-        return _Reader(self.store, address, self._file(address, as_directory=path.endswith("/")))
+        return _Reader(self.keys, address, self._file(address, as_directory=path.endswith("/")))
 
     def open_writer(self, path: str, options: tables.WriteOptions) -> StoreWriter:
         address = self.locate(path)
-        self._check_target(address, exclusive=options.exclusive)
+        if options.exclusive or self.keys.needs_probes:
+            self._check_target(address, exclusive=options.exclusive)
         return self._new_writer(address, options)
 
     def _new_writer(self, address: Address, options: tables.WriteOptions) -> StoreWriter:
+        self.keys.outdate(address)
         upload = self.store.upload(address, exclusive=options.exclusive)
         return StoreWriter(upload, options.size_hint, self.store.context)
 
@@ -109,11 +116,12 @@ class StoreFilesystem:
         source, target = self.locate(source_path), self.locate(target_path)
         stat = self._file(source)
         self._check_target(target)
+        self.keys.outdate(target)
         try:
             self.store.copy(source, stat, target)
         except errors.UnimplementedError:
             with runtime.slots.released():
-                self._stream(_Reader(self.store, source, stat), target)
+                self._stream(_Reader(self.keys, source, stat), target)
 
     def create_dir(self, path: str) -> None:
         address = self.locate(path)
@@ -133,8 +141,9 @@ class StoreFilesystem:
     def delete_file(self, path: str) -> None:
         address = self.locate(path)
         with suppress(errors.PermissionDeniedError):  # The right to delete is one of its own.
-            self._file(address)
-        self.store.delete(address)
+            if self.keys.needs_probes:
+                self._file(address)
+        self.keys.delete(address)
 
     def delete_dir(self, path: str) -> None:
         address = self.locate(path)
@@ -142,12 +151,12 @@ class StoreFilesystem:
         if not address.key:
             raise errors.FailedPreconditionError("is a bucket; delete it with the provider's tools")
         markers = []
-        for key, _ in self.store.scan(address.bucket, address.prefix, recursive=False, page_size=2):
+        for key, _ in self.keys.children(address, page_size=2):
             if key != address.prefix:
                 raise errors.FailedPreconditionError("the directory is not empty")
             markers.append(key)
         for key in [*markers, *self._own_marker(address)]:
-            self.store.delete(address.at(key))
+            self.keys.delete(address.at(key))
 
     def delete_recursively(self, path: str) -> None:
         store, retry = self.store, self.store.context.retry
@@ -189,23 +198,16 @@ class StoreFilesystem:
         finally:
             writer.cleanup()
 
-    def _head(self, address: Address) -> tables.FileStat | None:
-        try:
-            return self.store.head(address) if address.key else None
-        except errors.NotFoundError:
-            return None
-
     def _has_children(self, address: Address) -> bool:
         """Raises NotFound if the bucket is missing."""
-        entries = self.store.scan(address.bucket, address.prefix, recursive=False, page_size=1)
-        return next(entries, None) is not None or not address.key
+        return next(self.keys.children(address, page_size=1), None) is not None or not address.key
 
     def _look(self, address: Address, *, as_directory: bool) -> tables.FileStat | None:
         """With `as_directory`, the caller wants a directory, so a file need not be ruled out."""
         if not address.bucket:
             return DIRECTORY
         try:
-            stat = self._head(address)
+            stat = self.keys.head(address)
         except errors.PermissionDeniedError as denial:
             stat = self._ask_listings(address, denial, as_directory=as_directory)
         if stat is None:
@@ -251,7 +253,7 @@ class StoreFilesystem:
     def _file(self, address: Address, *, as_directory: bool = False) -> tables.FileStat:
         """Takes only one request if the file exists and is not empty."""
         try:
-            stat = self._head(address)
+            stat = self.keys.head(address)
         except errors.PermissionDeniedError as denial:
             stat = self._ask_listings(address, denial, as_directory=as_directory)
             if stat and not stat.is_directory and not self._stands_for_directory(address, stat):
@@ -270,7 +272,7 @@ class StoreFilesystem:
     def _own_marker(self, address: Address) -> list[str]:
         """A directory's key, if it is marked by an object of its very name."""
         with suppress(errors.PermissionDeniedError):
-            if (stat := self._head(address)) and (stat.is_directory or not stat.size):
+            if (stat := self.keys.head(address)) and (stat.is_directory or not stat.size):
                 return [address.key]
         return []
 
@@ -288,7 +290,7 @@ class StoreFilesystem:
                 raise errors.FailedPreconditionError("is a directory")
 
         def is_free() -> None:
-            if (stat := self._head(address)) and stat.is_directory and not may_be_directory:
+            if (stat := self.keys.head(address)) and stat.is_directory and not may_be_directory:
                 raise errors.FailedPreconditionError("is a directory")
             if stat and exclusive:
                 raise errors.AlreadyExistsError("already exists")
@@ -298,13 +300,13 @@ class StoreFilesystem:
 
     def _parent_checks(self, address: Address) -> list[Callable[[], None]]:
         def is_no_file(parent: Address) -> None:
-            stat = self._head(parent)
+            stat = self.keys.head(parent)
             # Hadoop and others leave an object beside a directory of the same name.
             if stat and not stat.is_directory and not self._has_children(parent):
                 raise errors.FailedPreconditionError(f"'{parent.key}' is a file, not a directory")
 
-        parents = _parents(address.key)
-        return [partial(is_no_file, address.at(key)) for key in parents if not key.endswith("/")]
+        above = parents(address.key) if self.keys.needs_probes else []
+        return [partial(is_no_file, address.at(key)) for key in above if not key.endswith("/")]
 
     def _run_checks(self, checks: Sequence[Callable[[], None]]) -> None:
         """Runs the checks in parallel, and skips those that the credentials do not permit."""
@@ -326,13 +328,9 @@ class StoreFilesystem:
             failures.clear()  # A cycle through this frame would keep the caller's buffers alive.
 
 
-def _parents(key: str) -> list[str]:
-    return list(accumulate(key.split("/")[:-1], lambda above, name: f"{above}/{name}"))
-
-
 def _undeleted(top: Address, failures: dict[str, errors.Error], markers: set[str]) -> errors.Error:
     folders = {key.rstrip("/") for key in failures if key in markers}
-    folders |= {above for key in failures for above in _parents(key) if len(above) >= len(top.key)}
+    folders |= {above for key in failures for above in parents(key) if len(above) >= len(top.key)}
     files, (key, first) = len(failures.keys() - markers), next(iter(failures.items()))
     error = type(first)(
         f"could not delete {files} file(s) and {len(folders)} directory(ies); "

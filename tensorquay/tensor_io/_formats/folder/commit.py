@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorquay.filesystems._core.cancellation import run_cleanup
 from tensorquay.filesystems._core.retry import TRANSIENT, single_attempt
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._core.survey import Listing, afresh, surveyed, unprobed
 from tensorquay.filesystems._files.writable import WritableFile, open_writable
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.plugin_api import _errors as errors
@@ -24,6 +25,7 @@ from tensorquay.tensor_io._model.annotations import is_ours
 from tensorquay.tensor_io._model.index import RESERVED_PREFIX
 
 _MOST_REREADS = 5
+_MOST_OTHER_FILES = 200
 _REFUSALS = (429, 500, 503)
 """With an error code of the store's, these end a request. A gateway's bare status does not."""
 
@@ -139,6 +141,11 @@ class Commit:
     def run(self, document: Mapping[str, Any]) -> None:
         """Checks that a folder's new shards exist, publishes its index, and deletes the old."""
         shards = named_shards(document["metadata"])
+        most = 2 * len(shards) + _MOST_OTHER_FILES
+        listing = Listing(self._backend, self._folder, "/", most=most, may_be_empty=not shards)
+        surveyed([listing], self._run, document, shards)
+
+    def _run(self, document: Mapping[str, Any], shards: Sequence[str]) -> None:
         with keeping_manifests([(self._backend, self._index)], deferred=True) as begin:
             old = self.check([partial(self._require_shard, name) for name in shards])
             replaced = old.shards if old is not None and old.attempt != self.attempt else ()
@@ -199,7 +206,7 @@ class Commit:
             raise
 
     def _has_landed(self, old: Committed | None) -> bool:
-        now = self.read_current() if old is _UNSEEN else self._read()
+        now = afresh(self.read_current if old is _UNSEEN else self._read)
         if now != old and (now is None or now.attempt != self.attempt):
             raise errors.AbortedError(
                 "another writer committed while the outcome of this save was unknown; "
@@ -212,7 +219,11 @@ class Commit:
         """An index that names a missing shard would replace a good checkpoint with a broken one."""
         try:
             with suppress(errors.UnimplementedError):
-                self._backend.stat(self._folder.child(name).path)
+                path = self._folder.child(name).path
+                try:
+                    self._backend.stat(path)
+                except errors.NotFoundError:
+                    afresh(self._backend.stat, path)  # Some stores' listings lag behind.
         except errors.PermissionDeniedError as denial:
             self._denials[name] = denial
         except errors.NotFoundError as cause:
@@ -236,7 +247,7 @@ def delete_files(
             failures.append(failures[0])
             return
         try:
-            backend.call("delete_file", file.path)
+            unprobed(backend.call, "delete_file", file.path)
         except errors.NotFoundError:
             pass
         except errors.Error as error:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._core.survey import around, surveyed
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.folder import index as index_format
 from tensorquay.tensor_io._formats.folder.commit import (
@@ -119,7 +120,9 @@ class FolderWriter:
 
     def check(self) -> None:
         refuse_linked_index(self._index)
-        self._commit.check([partial(_check_folder, self._index, self._options)])
+        backend = runtime.backend(self._folder.scheme, self._options)
+        checks = [partial(_check_folder, self._index, self._options)]
+        surveyed(around(backend, self._folder, may_be_empty=True), self._commit.check, checks)
 
     def name_shards(self, shards: Iterable[T], rank: int | None = None) -> dict[str, T]:
         """Gives file names to all the shards of `rank`, or to the next ones of a lone process."""

@@ -1,10 +1,12 @@
 """The index of an incremental step: parsing it, and the rows that a writer puts in it."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensorquay.filesystems._core.survey import PAGE, Listing
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE, SHARED_FOLDER
 from tensorquay.plugin_api._errors import DataLossError
 from tensorquay.plugin_api._location import LOCAL, Location
@@ -67,6 +69,10 @@ def probe_index(
     folder = shared_folder(location, files)
     entries = parse_entries(location, document, folder)
     source.sizes.update((folder.child(file.name), file.size) for file in files)
+    # One listing opens all the files of a save, however many other saves the run has kept.
+    saves = Counter(file.name.rsplit("-", 2)[0] for file in files)
+    stems = (folder.child(f"{save}-") for save, count in saves.items() if 1 < count < PAGE)
+    source.survey += [Listing(source.backend(folder), stem) for stem in stems]
     source.has_patches = any(p.patches for entry in entries.values() for p in entry.pieces)
     expect_shards(source, location)
     assert source.explain_missing is not None

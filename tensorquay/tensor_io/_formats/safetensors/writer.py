@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._core.survey import unprobed
 from tensorquay.filesystems._files.writable import WritableFile, open_writable
 from tensorquay.plugin_api._errors import InvalidArgumentError
 from tensorquay.plugin_api._location import LOCAL, Location
@@ -124,7 +125,8 @@ def write_shard(
     """Hashes and writes in one pass. Gives the shard's record for the index, and its size."""
     header, ordered = encode_header(tensors, metadata), in_file_order(tensors)
     buffers = _hashed(ordered, checksum, digests := bytearray())
-    size = _write(location, storage_options, header, ordered, buffers, advance)
+    write = partial(_write, open_file=partial(unprobed, open_writable))
+    size = write(location, storage_options, header, ordered, buffers, advance)
     record = {
         "file": location.name,
         "header_checksum": layout.text_checksum(header),
@@ -165,11 +167,12 @@ def _write(
     buffers: Iterator[memoryview],
     advance: Callable[[int], None],
     final_header: Callable[[], bytes] | None = None,
+    open_file: Callable[..., WritableFile] = open_writable,
 ) -> int:
     """Gives the file's size. It is 0, and nothing is published, if `final_header` was refused."""
     size = 8 + len(header) + sum(tensor.nbytes for tensor in tensors)
     length = len(header).to_bytes(8, "little")
-    with open_writable(location.url, size_hint=size, storage_options=storage_options) as file:
+    with open_file(location.url, size_hint=size, storage_options=storage_options) as file:
         file.append(length + header)
         ahead = any(type(tensor.source) is DeviceSource for tensor in tensors)
         append_gathered(file, buffers, advance, ahead=ahead)

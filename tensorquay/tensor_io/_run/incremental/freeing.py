@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 
+from tensorquay.filesystems._core import survey
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE, SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.plugin_api import _errors as errors
@@ -41,8 +42,11 @@ def unneeded(run: Run, listing: Mapping[str, FileStat]) -> set[str]:
 
 def free(run: Run, names: Collection[str]) -> set[str]:
     """Deletes those of these files that nothing names or claims, and gives their names."""
-    if not names:
-        return set()
+    return survey.afresh(survey.unprobed, _free, run, names) if names else set()
+
+
+def _free(run: Run, names: Collection[str]) -> set[str]:
+    """Each look must follow the one before it, so no earlier listing may answer."""
     note = f"{os.urandom(8).hex()}.{notes.CONDEMNATION}"
     notes.write_note(run, note, names)
     claims = notes.notes_among(notes.list_shared(run), notes.CLAIM)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import closing
 
+from tensorquay.filesystems._core.survey import unprobed
 from tensorquay.filesystems._files.writable import open_writable
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE
 from tensorquay.filesystems._folders.listing import scan
@@ -39,7 +40,7 @@ def write_note(run: Run, note: str, names: Iterable[str]) -> None:
         )
     text = compact_json(sorted(names)).encode()
     url, options = run.shared.child(note).url, run.storage_options
-    with open_writable(url, size_hint=len(text), storage_options=options) as file:
+    with unprobed(open_writable, url, size_hint=len(text), storage_options=options) as file:
         file.append(text)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.filesystems._core.survey import unprobed
 from tensorquay.filesystems._files.writable import open_writable
 from tensorquay.filesystems._folders.manifest import stamp_of
 from tensorquay.plugin_api import _errors as errors
@@ -55,7 +56,9 @@ class StepWriter(FolderWriter):
     ) -> None:
         def write(name: str, size: int) -> None:
             url = self._run.shared.child(name).url
-            with open_writable(url, size_hint=size, storage_options=self._options) as file:
+            with unprobed(
+                open_writable, url, size_hint=size, storage_options=self._options
+            ) as file:
                 append_gathered(file, iter(files[name]), advance)
 
         self._files.update(files)

@@ -1,0 +1,115 @@
+"""Lets one listing of an object store answer many questions, and spares our own files the probes.
+
+Inside `surveyed`, and only on an object store:
+
+- A look-up that a `Listing` covers is answered from it. The first one fetches the listing.
+- No key is asked whether its parents are files, and nothing is asked before a write or a deletion.
+
+An answer is as old as its listing, so whatever must see a later change runs `afresh`. A read still
+names its version, and a listing that proves to be outdated answers no more.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from tensorquay.filesystems._core.backend import Backend
+from tensorquay.filesystems._core.catalog import STORES
+from tensorquay.plugin_api._handles import Call
+from tensorquay.plugin_api._location import Location
+from tensorquay.plugin_api._tables import FileStat
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PAGE = 1000
+_MOST_WITH_SIBLINGS = 200  # They may be many, and are of no interest.
+
+
+class Listing:
+    """All keys that start with the path of `stem` and then `suffix`, at any depth.
+
+    It answers nothing if it is denied, or reaches `most` keys. It leaves out those before the
+    sibling `start`. Unless it `may_be_empty`, an empty one is believed only if no parent is an
+    object, since MinIO hides what is below one.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        stem: Location,
+        suffix: str = "",
+        *,
+        start: Location | None = None,
+        most: int | None = PAGE,
+        may_be_empty: bool = False,
+    ) -> None:
+        self._backend, self._path, self._lock = backend, stem.path, threading.Lock()
+        self.most, self.may_be_empty = most, may_be_empty
+        self.is_due, self.is_below_object = True, False
+        self.keys: dict[str, FileStat] | None = None
+        self.bucket = self.prefix = self.start = ""
+        # What follows a question mark may name a version, which no listing shows.
+        if backend.registration.protocol in STORES and "?" not in stem.path:
+            self.bucket, key = self._split(stem)
+            self.prefix = key and key + suffix
+            self.start = self._split(start)[1] if start else ""
+
+    def covers(self, store: object, bucket: str, key: str) -> bool:
+        is_here = bool(bucket) and bucket == self.bucket and store is self._backend.fs.store
+        return is_here and key.startswith(self.prefix) and key >= self.start
+
+    def fill(self) -> None:
+        """It is tried once. The operation that repeats a failed one asks the store itself."""
+        with self._lock:
+            try:
+                if self.is_due:
+                    self.keys = self._backend.fs.keys.list_for(self)
+            finally:
+                self.is_due = False
+
+    def fetch(self) -> None:
+        """Lists now, so that it can go together with other requests."""
+        if self.bucket:
+            self._backend.invoke(Call("stat", self._path), self.fill)
+
+    def _split(self, location: Location) -> Any:
+        return self._backend.fs.store.split(self._backend.call("translate_name", location.path))
+
+
+def around(backend: Backend, folder: Location, *, may_be_empty: bool = False) -> list[Listing]:
+    """A folder with names such as `FOLDER.index`, and for when that fails the folder alone."""
+    listing = partial(Listing, backend, folder, may_be_empty=may_be_empty)
+    both = [listing(most=_MOST_WITH_SIBLINGS), listing("/")]
+    return [it for it in both if it.bucket]
+
+
+_listings: ContextVar[tuple[Listing, ...] | None] = ContextVar("listings", default=None)
+
+
+def current() -> tuple[Listing, ...] | None:
+    """None outside `surveyed`."""
+    return _listings.get()
+
+
+def surveyed(
+    listings: Iterable[Listing], work: Callable[P, T], *arguments: P.args, **options: P.kwargs
+) -> T:
+    """Runs `work`, which must call no code of the user's. Enclosing listings answer first."""
+    context = copy_context()  # Unlike a `with` block, Ctrl-C cannot leave this in force.
+    context.run(_listings.set, (*(current() or ()), *listings))
+    return context.run(work, *arguments, **options)
+
+
+def unprobed(work: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+    """For files under names of our own, in a folder that has been checked."""
+    return surveyed((), work, *arguments, **options)
+
+
+def afresh(work: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+    """Runs `work` as if outside `surveyed`."""
+    context = copy_context()
+    context.run(_listings.set, None)
+    return context.run(work, *arguments, **options)

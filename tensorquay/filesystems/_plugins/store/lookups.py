@@ -1,0 +1,97 @@
+"""Asks a store about keys, unless a listing of the current survey has the answer."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, islice
+
+from tensorquay.filesystems._core import survey
+from tensorquay.filesystems._core.survey import PAGE
+from tensorquay.filesystems._plugins.store.base import DIRECTORY, Address, ObjectStore
+from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api._tables import FileStat
+
+
+class Lookups:
+    def __init__(self, store: ObjectStore) -> None:
+        self.store = store
+        self._lists_versions = False
+        """Whether a listing has been seen to describe an object just as `head` does."""
+
+    def head(self, address: Address) -> FileStat | None:
+        keys = self._listed(address) if address.key else {}
+        listed = None if keys is None else keys.get(address.key)
+        # An empty object may be a marker, or a copy that is still being made.
+        if keys is not None and (listed is None or (listed.size and self._lists_versions)):
+            return listed
+        try:
+            stat = self.store.head(address)
+        except errors.NotFoundError:
+            return None
+        self._lists_versions |= stat == listed and stat.version is not None
+        return stat
+
+    def children(self, address: Address, page_size: int = PAGE) -> Iterator[tuple[str, FileStat]]:
+        """As `ObjectStore.scan` gives them."""
+        prefix = address.prefix
+        if (keys := self._listed(address.at(prefix))) is None:
+            return self.store.scan(address.bucket, prefix, recursive=False, page_size=page_size)
+        found = {}
+        for key, stat in keys.copy().items():
+            if key.startswith(prefix):
+                name, slash, _ = key[len(prefix) :].partition("/")
+                found[prefix + name + slash] = DIRECTORY if slash else stat
+        return iter(found.items())
+
+    def delete(self, address: Address) -> None:
+        self.store.delete(address)
+        for listing in self._covering(address):
+            (listing.keys or {}).pop(address.key, None)
+
+    def outdate(self, address: Address) -> None:
+        """Ends the use of listings that may be wrong about this key."""
+        for listing in self._covering(address):
+            listing.is_due, listing.keys = False, None
+
+    @property
+    def needs_probes(self) -> bool:
+        listings = survey.current()
+        return listings is None or any(listing.is_below_object for listing in listings)
+
+    def list_for(self, listing: survey.Listing) -> dict[str, FileStat] | None:
+        """None if it cannot be had or believed. Each question then goes to the store."""
+        top, size = Address(listing.bucket, listing.prefix), min(listing.most or PAGE, PAGE)
+        entries = self.store.scan(*top, recursive=True, page_size=size, start=listing.start)
+        try:
+            keys = self.store.workers.run(lambda: dict(islice(entries, listing.most)))
+        except (*errors.TRANSIENT, errors.CancelledError, errors.UnauthenticatedError):
+            raise
+        except errors.Error:
+            return None
+        if not (keys or listing.may_be_empty):
+            probes = [partial(self._is_object, top.at(key)) for key in parents(top.key)]
+            listing.is_below_object = any(self.store.workers.run_all(probes))
+        return None if listing.is_below_object or len(keys) == listing.most else keys
+
+    def _is_object(self, address: Address) -> bool:
+        with suppress(errors.NotFoundError, errors.PermissionDeniedError):
+            return not self.store.head(address).is_directory
+        return False
+
+    def _covering(self, address: Address) -> list[survey.Listing]:
+        return [it for it in survey.current() or () if it.covers(self.store, *address)]
+
+    def _listed(self, address: Address) -> dict[str, FileStat] | None:
+        for listing in self._covering(address):
+            if listing.is_due:
+                with self.store.workers.released():  # The thread that is listing needs slots.
+                    listing.fill()
+            if (keys := listing.keys) is not None and all(
+                keys.get(key, DIRECTORY).is_directory for key in parents(address.key)
+            ):
+                return keys
+        return None
+
+
+def parents(key: str) -> list[str]:
+    return list(accumulate(key.split("/")[:-1], lambda above, name: f"{above}/{name}"))
