@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import incremental
+from benchmarks import cuda, incremental, jax_arrays, training
 from benchmarks.deepspeed_zero import local_load_zero
 from benchmarks.jax_formats import local_load_flax, local_load_orbax
 from benchmarks.remote import BUCKET
@@ -259,7 +259,12 @@ CASES = {
     "local-tensorflow": local_tensorflow,
     "local-load-orbax": local_load_orbax,
     "local-load-flax": local_load_flax,
+    "local-jax-save": partial(jax_arrays.beside_orbax, job="save"),
+    "local-jax-load": partial(jax_arrays.beside_orbax, job="load"),
     "local-async-pause": local_async_pause,
+    "local-async-time-lost": training.time_lost,
+    "cuda-load": cuda.load,
+    "cuda-async-pause": cuda.async_pause,
     "local-incremental-everything": partial(incremental.everything_changed, is_remote=False),
     "remote-incremental-everything": partial(incremental.everything_changed, is_remote=True),
     "remote-incremental-follow": partial(incremental.followed, is_capped=False),

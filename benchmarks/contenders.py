@@ -19,6 +19,8 @@ class Work(NamedTuple):
     outcome: Callable = lambda result: result
     """From the result of `run`, the tensors or bytes that all contenders must agree on."""
     repeats: int = 1
+    seconds: Callable = lambda seconds, result: seconds
+    """From the time that `run` took and its result, the time to report."""
 
 
 def _tensorquay(url, engine=None, **cache):

@@ -8,7 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 import tensorquay as tq
 from benchmarks.remote import BUCKET, remote_storage
@@ -31,6 +30,8 @@ class Inputs:
 
     def weights(self, times=1):
         """The model, written by us so that it has checksums; `times` over under other names."""
+        from huggingface_hub import hf_hub_download
+
         with tq.open_checkpoint(hf_hub_download(self.model, "model.safetensors")) as checkpoint:
             path = self.path(f"weights-{times}.safetensors")
             with tq.CheckpointWriter(path) as writer:

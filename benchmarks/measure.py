@@ -59,7 +59,7 @@ def main(name, arguments, touched_bytes):
     measured = {
         "wall": seconds,
         "stolen": stolen,
-        "seconds": seconds / work.repeats,
+        "seconds": work.seconds(seconds, result) / work.repeats,
         "cpu": cpu,
         "memory": peak,
     }

@@ -9,10 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import boto3
-import trustme
-from botocore.exceptions import BotoCoreError, ClientError
-
 from tests.support.servers.server_process import free_port
 
 BUCKET = "bench"
@@ -44,6 +40,8 @@ def _running(command, **options):
 
 
 def _write_certificates(folder):
+    import trustme
+
     authority = trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(folder / "public.crt")
@@ -53,6 +51,8 @@ def _write_certificates(folder):
 
 
 def _create_bucket(client):
+    from botocore.exceptions import BotoCoreError, ClientError
+
     for _ in range(100):
         try:
             return client.create_bucket(Bucket=BUCKET)
@@ -63,6 +63,8 @@ def _create_bucket(client):
 
 @contextmanager
 def remote_storage(folder: Path, *, tls: bool):
+    import boto3
+
     if not shutil.which("minio"):
         sys.exit("The remote benchmarks need `minio` on PATH; `--only local` runs without it.")
     (certificates := folder / "certificates").mkdir(parents=True)
