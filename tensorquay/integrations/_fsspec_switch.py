@@ -21,7 +21,7 @@ _switches: dict[str, Any] = {}
 
 def divert(protocol: str, filesystem: type, packages: Collection[str]) -> None:
     """Makes fsspec answer `packages` with `filesystem`. It must know the protocol already."""
-    if is_diverted(protocol):
+    if _is_diverted(protocol):
         return
     loaded = fsspec.registry.get(protocol)
     _defaults[protocol] = partial(_import, protocol) if loaded is None else lambda: loaded
@@ -58,13 +58,13 @@ def divert(protocol: str, filesystem: type, packages: Collection[str]) -> None:
     fsspec.register_implementation(protocol, _switches[protocol], clobber=True)
 
 
-def is_diverted(protocol: str) -> bool:
+def _is_diverted(protocol: str) -> bool:
     return protocol in _switches and fsspec.registry.get(protocol) is _switches[protocol]
 
 
 def set_default(protocol: str, filesystem: type) -> None:
     """Registers `filesystem` for everyone to whom the protocol has not been diverted."""
-    if is_diverted(protocol):
+    if _is_diverted(protocol):
         _defaults[protocol] = lambda: filesystem
     else:
         fsspec.register_implementation(protocol, filesystem, clobber=True)

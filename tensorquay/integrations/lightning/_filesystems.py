@@ -5,14 +5,12 @@ then asks fsspec about the result. No URL survives that, so it asks the local fi
 nothing, and starts from step 0. `Local` recognises these names, and answers for their URLs.
 """
 
-import gc
 import os
 import re
 import shutil
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from fsspec.implementations.local import LocalFileSystem
@@ -20,16 +18,12 @@ from fsspec.implementations.local import LocalFileSystem
 import tensorquay as tq
 from tensorquay.filesystems._core import catalog
 from tensorquay.filesystems._core.runtime import runtime
-from tensorquay.integrations._fsspec_switch import divert, is_diverted
+from tensorquay.integrations._fsspec_switch import divert
 from tensorquay.integrations.fsspec import FileSystem, register
 from tensorquay.integrations.lightning._reading import checked_if_archive
 
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
-_LEFT_TO_FSSPEC = ("file", "local", "hf", "http", "https", "tar", "zip")
-_WRAPPERS = {  # These are links in a chain, such as `simplecache::s3://`, and hold no files.
-    *("async_wrapper", "asyncwrapper", "blockcache", "cached", "filecache", "simplecache"),
-    *("data", "dir", "generic", "libarchive", "reference"),
-}
+_LEFT_TO_FSSPEC = ("file", "hf", "http", "https", "tar", "zip")
 _REMOTE = re.compile(r"(?!file:|local:)[A-Za-z][A-Za-z0-9+.-]*://")
 _VERSION_COUNTER = re.compile(r"-v(\d{1,6})\.\w+$")
 
@@ -39,51 +33,39 @@ _urls: dict[str, str] = {}
 
 def serve_lightning() -> None:
     """Puts our schemes behind the calls that Lightning makes to fsspec."""
-    is_first = not is_diverted("file")
     configured = {name for name, table in runtime.settings.filesystems.items() if table.protocol}
-    known = set(catalog.fsspec_protocols())
-    ours = runtime.registry.schemes() | configured
-    for scheme in (ours | known).difference(_LEFT_TO_FSSPEC, _WRAPPERS - ours):
-        if scheme not in known:
+    for scheme in (runtime.registry.schemes() | configured).difference(_LEFT_TO_FSSPEC):
+        if scheme not in catalog.fsspec_protocols():
             try:
                 register(scheme)  # Only a protocol that fsspec knows can be diverted.
             except tq.Error:
                 continue  # A broken plugin is reported to those who use its scheme.
-        # TensorBoard writes the default logger's files.
-        divert(scheme, Remote, (*_PACKAGES, "tensorboard") if scheme in ours else _PACKAGES)
+        divert(scheme, Remote, (*_PACKAGES, "tensorboard"))  # It writes the default logger's files.
+    if FileSystem.protocol in catalog.fsspec_protocols():
+        divert(FileSystem.protocol, Remote, _PACKAGES)
     divert("file", Local, _PACKAGES)
     for name in ("lightning.pytorch.callbacks", "pytorch_lightning.callbacks"):
         if callbacks := sys.modules.get(name):
-            for callback in _instances(callbacks.ModelCheckpoint, thaws=is_first):
-                _renew_filesystem(callbacks.ModelCheckpoint.setup, callback)
+            callbacks.ModelCheckpoint._fs = _CallbackFilesystem()
 
 
-def _renew_filesystem(setup: Any, callback: Any) -> None:
-    """A `ModelCheckpoint` asks fsspec for a filesystem when it is made, and again in `setup`.
+class _CallbackFilesystem:
+    """Stands for `ModelCheckpoint._fs`. This is our one use of a private part of Lightning.
 
-    Lightning runs that hook only after the search for the last checkpoint, so we run it earlier.
+    A callback takes its filesystem when it is made, which is often before the plugin, and no hook
+    runs before it searches for the last checkpoint. With fsspec's own, it would find none.
     """
-    if hasattr(callback, "dirpath"):  # One that is still being unpickled has ours already.
-        dirpath, strategy = callback.dirpath, SimpleNamespace(broadcast=lambda value: value)
-        trainer = SimpleNamespace(
-            strategy=strategy, loggers=[], default_root_dir="", is_global_zero=False
-        )
-        with suppress(ValueError, ImportError):  # Its own Trainer will raise these.
-            setup(callback, trainer, None, "fit")
-        callback.dirpath = dirpath
 
+    def __get__(self, callback: Any, owner: type | None = None) -> Any:
+        if callback is None:
+            return self
+        if is_remote(callback.dirpath):
+            return Remote()
+        own = vars(callback)["_fs"]
+        return Local() if type(own) is LocalFileSystem else own
 
-def _instances(kind: type, *, thaws: bool) -> list[Any]:
-    """A plugin is never shown its Trainer, so only the garbage collector can name the callbacks."""
-    kinds = [kind]
-    for each in kinds:
-        kinds += each.__subclasses__()
-    found = gc.get_referrers(*kinds)
-    if thaws and not any(it is kind.__mro__ for it in found):  # `gc.freeze` has hidden the class.
-        gc.unfreeze()
-        found = gc.get_referrers(*kinds)
-        gc.freeze()
-    return [it for it in found if issubclass(type(it), kind)]
+    def __set__(self, callback: Any, filesystem: Any) -> None:
+        vars(callback)["_fs"] = filesystem
 
 
 def url_of(path: Any) -> str:

@@ -10,12 +10,10 @@ from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-import fsspec
 import torch
 
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
-from tensorquay.integrations._fsspec_switch import is_diverted
 from tensorquay.integrations.lightning._allowlist import Allowlist
 from tensorquay.integrations.lightning._filesystems import (
     Remote,
@@ -25,7 +23,6 @@ from tensorquay.integrations.lightning._filesystems import (
 )
 from tensorquay.integrations.lightning._reading import checked_if_archive
 from tensorquay.integrations.lightning._writing import resumable, save
-from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import missing_extra
 from tensorquay.tensor_io._model.tree import Placeholder
 
@@ -81,13 +78,6 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         self._own_folders.add(posixpath.dirname(str(path)))
-        scheme = str(path).partition(":")[0]
-        if is_remote(path) and scheme in fsspec.registry and not is_diverted(scheme):
-            warnings.warn(
-                f'ckpt_path="last" will not find checkpoints on {scheme}://, and will start from '
-                "step 0. Make CheckpointIO() after registering that scheme with fsspec",
-                stacklevel=2,
-            )
         if isinstance(checkpoint, dict):
             checkpoint = copy.copy(checkpoint)
             for key in checkpoint.keys() & _HYPERPARAMETERS:

@@ -6,7 +6,6 @@ import dataclasses
 import datetime
 import enum
 import functools
-import gc
 import operator
 import os
 import pickle
@@ -36,7 +35,6 @@ from tensorquay.integrations.lightning import CheckpointIO
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 STEPS_PER_EPOCH = 4
-STOCK_CALLBACK = dict(vars(ModelCheckpoint))
 
 
 class Training:
@@ -155,24 +153,29 @@ def resume_with_older_callbacks(url, options):
     places += [("run", None), (None, Path("root").absolute().as_uri())]
     runs = [(epochs, *place) for place in places for epochs in (1, 2)]
     savers = [ModelCheckpoint(folder, save_last=True) for _, folder, _ in runs]
-    gc.freeze()
     for (epochs, folder, root), saver in zip(runs, savers, strict=True):
         model = Model()
         trainer(epochs, saver, default_root_dir=root).fit(model, batches(), ckpt_path="last")
         assert model.steps_run == STEPS_PER_EPOCH, (folder, root)
     assert fit("other://run", 3).steps_run == STEPS_PER_EPOCH
-    assert dict(vars(ModelCheckpoint)) == STOCK_CALLBACK
 
-    fsspec.register_implementation(scheme, fsspec.AbstractFileSystem, clobber=True)
-    late = ModelCheckpoint(url, save_last=True)
-    model = Model()
-    trainer(3, late).fit(model, batches(), ckpt_path="last")
-    assert model.steps_run == STEPS_PER_EPOCH
 
+def resume_whatever_comes_after_the_plugin(url, options):
+    """These fail if Lightning stops searching through the private `ModelCheckpoint._fs`."""
+    tq.configure(filesystems={"s3": options})
+    stock = pickle.dumps(ModelCheckpoint(url, save_last=True))
     plugin = CheckpointIO()
-    fsspec.register_implementation("other", Other, clobber=True)
-    with pytest.warns(UserWarning, match="will start from step 0"):
-        plugin.save_checkpoint({}, "other://run/a.ckpt")
+    fsspec.register_implementation("other", Other)
+    fsspec.register_implementation("dropbox", Other)  # fsspec knows it, so it must stay free.
+
+    def steps_run(epochs, saver):
+        fitter = trainer(epochs, saver, plugins=[plugin])
+        fitter.fit(model := Model(), batches(), ckpt_path="last")
+        return model.steps_run
+
+    for epochs in (1, 2):
+        assert steps_run(epochs, pickle.loads(stock)) == STEPS_PER_EPOCH
+        assert steps_run(epochs, ModelCheckpoint("other://run", save_last=True)) == STEPS_PER_EPOCH
 
 
 class Other(MemoryFileSystem):

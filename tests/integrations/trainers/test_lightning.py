@@ -38,6 +38,11 @@ def test_last_is_found_by_a_callback_that_is_older_than_the_plugin(lightning, bu
     lightning("resume_with_older_callbacks", url=f"{bucket.url}/run", options=bucket.options)
 
 
+def test_last_is_found_by_a_later_protocol_and_by_an_unpickled_callback(lightning, bucket):
+    url = f"{bucket.url}/run"
+    lightning("resume_whatever_comes_after_the_plugin", url=url, options=bucket.options)
+
+
 def test_a_spawned_rank_gets_the_configured_schemes(lightning, bucket):
     lightning("resume_in_a_spawned_rank", bucket=bucket.bucket, options=bucket.options)
 
