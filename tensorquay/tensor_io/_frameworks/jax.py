@@ -1,9 +1,13 @@
 """JAX arrays: shared with NumPy on the CPU, and staged in pieces from other devices."""
 
 import math
+import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from functools import lru_cache, partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -133,8 +137,12 @@ def allocate(entry: Entry, dtype: np.dtype[Any], device: Any) -> Array:
             f"JAX {jax.__version__} has no dtype for tensor {entry.name!r} ({name}); "
             "use framework='numpy'"
         )
-    memory = np.empty(math.prod(entry.shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(entry.shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+    return _aligned(entry.shape, dtype)
+
+
+def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
 
 
 def finish(entry: Entry, filled: Array, kind: str, device: Any) -> Any:
@@ -167,31 +175,34 @@ def all_to_all(
     teams: Teams, nbytes: int, agree: Callable[[bytes], bool]
 ) -> Callable[[Array], None] | None:
     """Transposes senders and receivers. One shape serves for all tensors, so it compiles once."""
-    size, spec = len(teams[0]), jax.sharding.PartitionSpec
-    width = -(-nbytes // (size * jax.local_device_count())) * jax.local_device_count()
-    shape = (len(teams), size, size, width)
+    size, count, spec = len(teams[0]), jax.local_device_count(), jax.sharding.PartitionSpec
+    width = -(-nbytes // (size * count * _ALIGNMENT)) * _ALIGNMENT
+    shape = (len(teams), size, count, size, width)
+    # Each device's part of it is contiguous and aligned, so a CPU takes it without a copy.
+    own = _aligned((1, 1, *shape[2:]), np.dtype(np.uint8))
+    own[...] = 0  # The padding travels too.
 
     def swap(slots: Array) -> None:
-        for at in range(0, slots.shape[1], width):
-            part, own = slots[:, at : at + width], np.zeros((1, 1, size, width), np.uint8)
-            own[..., : part.shape[1]] = part
+        for at in range(0, slots.shape[1], count * width):
+            parts = [slots[:, at + n * width : at + (n + 1) * width] for n in range(count)]
+            for staged, part in zip(own[0, 0], parts, strict=True):
+                staged[:, : part.shape[1]] = part
             with _transferring(), _set_mesh(mesh):
                 sent = jax.make_array_from_process_local_data(by_sender, own, shape)
-                received = transpose(sent).block_until_ready()
-                for shard in received.addressable_shards:
-                    target = part[:, shard.index[-1]]
-                    target[...] = np.asarray(shard.data)[0, :, 0, : target.shape[1]]
+                for shard in transpose(sent).block_until_ready().addressable_shards:
+                    part = parts[shard.index[2].start or 0]
+                    part[...] = np.asarray(shard.data)[0, :, 0, 0, : part.shape[1]]
 
+    if not agree(b"" if _has_other_users() else b"alone"):
+        return None
     # Hosts may have unequal numbers of devices, or no collectives, or none that reach the others.
     transpose: Any = None
     with suppress(RuntimeError, ValueError):
         devices = np.array([[jax.local_devices(rank) for rank in team] for team in teams])
         mesh = jax.sharding.Mesh(devices, ("team", "member", "device"))
-        by_sender = jax.sharding.NamedSharding(mesh, spec("team", "member", None, "device"))
-        by_receiver = jax.sharding.NamedSharding(mesh, spec("team", None, "member", "device"))
-        with _transferring(), _set_mesh(mesh):
-            abstract = jax.ShapeDtypeStruct(shape, np.uint8, sharding=by_sender)
-            transpose = jax.jit(lambda it: it, out_shardings=by_receiver).lower(abstract).compile()
+        by_sender = jax.sharding.NamedSharding(mesh, spec("team", "member", "device"))
+        by_receiver = jax.sharding.NamedSharding(mesh, spec("team", None, "device", "member"))
+        transpose = _compiled_copy(shape, by_sender, by_receiver)
     if not agree(b"compiled" if transpose else b""):
         return None
     outcome = b""
@@ -199,6 +210,29 @@ def all_to_all(
         swap(np.zeros((size, 1), np.uint8))
         outcome = b"works"
     return swap if agree(outcome) else None
+
+
+@lru_cache(16)
+def _compiled_copy(shape: Shape, source: Any, target: Any) -> Any:
+    with _transferring(), _set_mesh(source.mesh):
+        abstract = jax.ShapeDtypeStruct(shape, np.uint8, sharding=source)
+        return jax.jit(lambda it: it, out_shardings=target).lower(abstract).compile()
+
+
+def _has_other_users() -> bool:
+    """Whether another thread of the program is in code that imports JAX or Flax.
+
+    Hosts could start its collectives and ours in different orders, and then wait for ever.
+    """
+    ours = {it.ident for it in threading.enumerate() if it.name.startswith("tensorquay-")}
+    names = set()
+    for ident, top in sys._current_frames().items():
+        if ident != threading.get_ident() and ident not in ours:
+            for frame, _ in traceback.walk_stack(top):
+                values = list(frame.f_globals.values())
+                names |= {it.__name__ for it in values if type(it) is ModuleType}
+                names |= {it.__module__ for it in values if type(it) is FunctionType}
+    return any(str(name).partition(".")[0] in ("jax", "flax") for name in names)
 
 
 def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -> Any:

@@ -28,6 +28,7 @@ from tensorquay.tensor_io._read.planner import ReadPlan
 from tensorquay.tensor_io._read.spans import WIDEST_GAP
 
 _LEAST_GAIN = 1.1
+_LEAST_TURN_BYTES = 1 << 20
 _MOST_ROUND_BYTES = 16 << 20
 
 
@@ -51,46 +52,59 @@ class Split(NamedTuple):
     """What each rank needs."""
     axis: int
     """The shares are cut along this axis."""
-    slot: int
-    """The most bytes that one rank sends to another."""
+    slot: int = 0
+    """The most bytes that one rank sends to another in one turn."""
+    turns: int = 1
+    """A share that would exceed the buffer budget is read and sent in several turns."""
 
-    def share(self, entry: Entry, box: Ranges, member: int) -> Ranges:
+    def share(self, entry: Entry, box: Ranges, member: int, turn: int) -> Ranges:
         """What a team's `member` reads of the rows of `box`."""
         rows = (box[0], *map(range, entry.shape[1:]))
-        line, size = rows[self.axis], len(self.teams[0])
-        cut = line[len(line) * member // size : len(line) * (member + 1) // size]
+        line, count, at = (
+            rows[self.axis],
+            len(self.teams[0]) * self.turns,
+            member * self.turns + turn,
+        )
+        cut = line[len(line) * at // count : len(line) * (at + 1) // count]
         return (*rows[: self.axis], cut, *rows[self.axis + 1 :])
 
+    def shares(self, entry: Entry, rank: int, member: int, turn: int) -> set[Ranges]:
+        return set(filter(all, (self.share(entry, it, member, turn) for it in self.boxes[rank])))
 
-def _split_of(entry: Entry, boxes: Sequence[list[Ranges]]) -> Split | None:
+
+def _split_of(entry: Entry, boxes: Sequence[list[Ranges]], most_bytes: int) -> Split | None:
     """None if the ranks would fetch no less that way, or would form teams of unequal sizes."""
     if not entry.shape or not entry.nbytes:
         return None
     by_rows: dict[frozenset[range], list[int]] = {}
     for rank, own in enumerate(boxes):
         by_rows.setdefault(frozenset(box[0] for box in own), []).append(rank)
-    teams, first = tuple(map(tuple, by_rows.values())), next(filter(None, boxes))
+    teams = tuple(map(tuple, by_rows.values()))
     if (size := len(teams[0])) == 1 or any(len(team) != size for team in teams):
         return None
     # All ranks judge by one rank's costs, so that they come to the same choice.
-    alone = sum(_fetched(entry, box) for box in first)
-    if alone <= _LEAST_GAIN * sum(_nbytes(entry, box) for box in first):
+    judge = next(rank for rank, own in enumerate(boxes) if own)
+    alone = sum(_fetched(entry, box) for box in boxes[judge])
+    if alone <= _LEAST_GAIN * (needed := sum(_nbytes(entry, box) for box in boxes[judge])):
         return None
+    turns = -(-needed // most_bytes)
 
     def cost(split: Split) -> int:  # The last member's share is the largest.
-        return sum(_fetched(entry, it) for it in {split.share(entry, it, size - 1) for it in first})
+        shares = (it for turn in range(turns) for it in split.shares(entry, judge, size - 1, turn))
+        return sum(_fetched(entry, it) for it in shares)
 
-    best = min((Split(teams, boxes, axis, 0) for axis in range(len(entry.shape))), key=cost)
-    if alone <= _LEAST_GAIN * cost(best):
-        return None
+    def most_sent(split: Split, box: Ranges) -> int:
+        largest = split.share(entry, box, size - 1, turns - 1)
+        return _nbytes(entry, tuple(min(it, key=len) for it in zip(box, largest, strict=True)))
 
-    def most_sent(box: Ranges) -> int:
-        largest = best.share(entry, box, size - 1)
-        return _nbytes(
-            entry, tuple(min(lines, key=len) for lines in zip(box, largest, strict=True))
-        )
-
-    return best._replace(slot=max(sum(map(most_sent, own)) for own in boxes))
+    splits = [Split(teams, boxes, axis, turns=turns) for axis in range(len(entry.shape))]
+    splits = [
+        it._replace(slot=max(sum(most_sent(it, box) for box in own) for own in boxes))
+        for it in splits
+    ]
+    # Along a short axis, or one that the ranks divide, a few slots would hold nearly all the bytes.
+    best = min((it for it in splits if it.slot * size <= 2 * most_bytes), key=cost, default=None)
+    return best if best and alone > _LEAST_GAIN * cost(best) else None
 
 
 class Shared(NamedTuple):
@@ -102,7 +116,8 @@ class Shared(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.split.slot * len(self.split.teams[0])
+        """Those of its slots in all turns, so one with several turns is a batch of its own."""
+        return self.split.slot * len(self.split.teams[0]) * self.split.turns
 
 
 class Exchange:
@@ -110,20 +125,24 @@ class Exchange:
 
     def __init__(self, ranks: Ranks, wanted: Iterable[tuple[Group, Entry]]) -> None:
         self.tensors: list[Shared] = []
-        self._ranks, self._budget = ranks, runtime.settings.io.max_buffer_bytes
+        self._ranks = ranks
+        # A turn holds its bytes twice: as they were read, and in their slots.
+        self._turn_bytes = max(runtime.settings.io.max_buffer_bytes // 2, _LEAST_TURN_BYTES)
         offered = [
             Shared(group, entry, split)
             for group, entry in wanted
             if (boxes := group.boxes_by_rank(entry, ranks.rank, ranks.world_size))
-            and (split := _split_of(entry, boxes))
+            and (split := _split_of(entry, boxes, self._turn_bytes))
         ]
         offered.sort(key=lambda it: it.split.teams)
         # Collectives from another thread could interleave with those of the training loop.
         is_offering = offered and threading.current_thread() is threading.main_thread()
-        offer = ascii([self._budget, *((_identity(it.entry), it.split) for it in offered)])
+        offer = ascii([self._turn_bytes, *((_identity(it.entry), it.split) for it in offered)])
         if not ranks.agree(xxh3_64_digest(offer.encode()) if is_offering else b""):
             return
-        nbytes, self._swaps = min(_MOST_ROUND_BYTES, self._budget // 4), {}
+        # Every round has the same size, so a small load gets small ones.
+        needed = 1 << (sum(it.nbytes for it in offered) - 1).bit_length()
+        nbytes, self._swaps = min(_MOST_ROUND_BYTES, self._turn_bytes // 2, needed), {}
         for teams, framework in {it.split.teams: it.group.framework for it in offered}.items():
             swap = cast(Exchanging, framework).all_to_all(teams, nbytes, ranks.agree)
             if swap is None:
@@ -133,32 +152,39 @@ class Exchange:
 
     def spared_bytes(self) -> int:
         """By how much this rank's boxes exceed its shares."""
-        needed = sum(it.group.nbytes(it.entry) for it in self.tensors)
-        return needed - sum(
-            _nbytes(it.entry, box) for it in self.tensors for box in self._shares(it)
+        return sum(it.group.nbytes(it.entry) for it in self.tensors) - sum(
+            _nbytes(it.entry, share)
+            for it in self.tensors
+            for turn in range(it.split.turns)
+            for share in self._shares(it, turn)
         )
 
     def run(
         self, source: Source, progress: Progress | None, casts: Casts, names: dict[Entry, str]
     ) -> None:
         """Makes the `tensors` in their groups. `names` is as for `Group.prepare`."""
+        rank = self._ranks.rank
 
         def fill(batch: list[Shared]) -> None:
             teams, ends = batch[0].split.teams, np.cumsum([it.split.slot for it in batch])
             slots = np.zeros((len(teams[0]), ends[-1]), np.uint8)
             views = np.split(slots, ends[:-1], axis=1)
-            self._read(ReadPlan(source), batch, views, progress)
-            # A collective would wait for ever for a rank whose read has failed. This raises.
-            self._ranks.barrier()
-            self._swaps[teams](slots)
-            for (group, entry, split), view in zip(batch, views, strict=True):
-                made = group.allocate_boxes(entry, casts, names.get(entry, entry.name))
-                for member, slot in enumerate(view):
-                    for box, part, values in _packed(entry, split, self._ranks.rank, member, slot):
-                        made[box][_within(part, box)] = values
+            made = [
+                group.allocate_boxes(entry, casts, names.get(entry, entry.name))
+                for group, entry, _ in batch
+            ]
+            for turn in range(batch[0].split.turns):
+                self._read(ReadPlan(source), batch, turn, views, progress)
+                # A collective would wait for ever for a rank whose read has failed. This raises.
+                self._ranks.barrier()
+                self._swaps[teams](slots)
+                for it, view, boxes in zip(batch, views, made, strict=True):
+                    for member, slot in enumerate(view):
+                        for box, part, values in _packed(it, rank, member, turn, slot):
+                            boxes[box][_within(part, box)] = values
 
         for _, tensors in groupby(self.tensors, lambda it: it.split.teams):
-            for batch in batches(tensors, self._budget // 2):
+            for batch in batches(tensors, self._turn_bytes):
                 fill(batch)  # Its slots are freed before the devices get their copies.
                 for it in batch:
                     it.group.finish()
@@ -166,28 +192,34 @@ class Exchange:
     def _team(self, split: Split) -> tuple[int, ...]:
         return next(team for team in split.teams if self._ranks.rank in team)
 
-    def _shares(self, it: Shared) -> set[Ranges]:
+    def _shares(self, it: Shared, turn: int) -> set[Ranges]:
         member = self._team(it.split).index(rank := self._ranks.rank)
-        return {it.split.share(it.entry, box, member) for box in it.split.boxes[rank]}
+        return it.split.shares(it.entry, rank, member, turn)
 
     def _read(
-        self, plan: ReadPlan, batch: list[Shared], views: list[Array], progress: Progress | None
+        self,
+        plan: ReadPlan,
+        batch: list[Shared],
+        turn: int,
+        views: list[Array],
+        progress: Progress | None,
     ) -> None:
         """Reads this rank's shares, and copies them to the slots of the ranks that need them."""
         shares = {}
         for it in batch:
-            for share in self._shares(it):
+            for share in self._shares(it, turn):
                 shares[it.entry, share] = np.empty(tuple(map(len, share)), it.entry.dtype)
         for (entry, share), values in shares.items():
             plan.add(entry, values, share)
-        plan.skip_other_ranks_rows([values.nbytes for values in shares.values()])
+        if shares:
+            plan.skip_other_ranks_rows([values.nbytes for values in shares.values()])
         plan.run(progress, bulk=True)
-        for (_, entry, split), slots in zip(batch, views, strict=True):
-            member = (team := self._team(split)).index(self._ranks.rank)
+        for it, slots in zip(batch, views, strict=True):
+            member = (team := self._team(it.split)).index(self._ranks.rank)
             for rank, slot in zip(team, slots, strict=True):
-                for box, part, values in _packed(entry, split, rank, member, slot):
-                    share = split.share(entry, box, member)
-                    values[...] = shares[entry, share][_within(part, share)]
+                for box, part, values in _packed(it, rank, member, turn, slot):
+                    share = it.split.share(it.entry, box, member, turn)
+                    values[...] = shares[it.entry, share][_within(part, share)]
 
 
 def _identity(entry: Entry) -> object:
@@ -196,12 +228,12 @@ def _identity(entry: Entry) -> object:
 
 
 def _packed(
-    entry: Entry, split: Split, rank: int, member: int, slot: Array
+    tensor: Shared, rank: int, member: int, turn: int, slot: Array
 ) -> Iterator[tuple[Ranges, Ranges, Array]]:
     """Each box of `rank`, the part of it that `member` reads, and that part's place in a slot."""
-    offset = 0
+    (_, entry, split), offset = tensor, 0
     for box in split.boxes[rank]:
-        if all(part := _common(box, split.share(entry, box, member))):
+        if all(part := _common(box, split.share(entry, box, member, turn))):
             yield box, part, np.ndarray(tuple(map(len, part)), entry.dtype, slot.data, offset)
             offset += _nbytes(entry, part)
 

@@ -1,6 +1,8 @@
 """Hosts that divide the same rows. Functions that are no tests run in each process."""
 
 import os
+import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +21,7 @@ from tests.integrations.jax.test_arrays import (
     coordinator,
     grid,
     jax,
+    spread,
 )
 
 
@@ -74,6 +77,15 @@ def restore_together_and_apart(folder):
     assert restore(run, ["bool", "bfloat16"][c.rank :]) >= 1
     with ThreadPoolExecutor() as pool:
         assert (pool.submit(restore, run).result() if c.rank else restore(run)) >= 1
+    with ThreadPoolExecutor() as pool:
+        started, done = threading.Event(), threading.Event()
+        if c.rank:  # It could be a training loop, with collectives of its own.
+            pool.submit(lambda: (started.set(), done.wait()))
+            started.wait()
+        try:
+            assert restore(run) >= 1
+        finally:
+            done.set()
     if c.rank:
         assert restore(tq.CheckpointManager(folder)) >= 1
         run.load(framework="numpy")
@@ -93,6 +105,31 @@ def restore_together_and_apart(folder):
 
 def test_hosts_share_the_reading_only_when_all_can_and_fail_together(hosts, run):
     hosts(2, restore_together_and_apart, run)
+
+
+def restore_a_large_patched_array(folder):
+    values = any_bits((2050, 2048), np.uint32).copy()
+    run = tq.CheckpointManager(
+        folder, incremental=True, checksum_chunk="16KiB", coordinator=coordinator()
+    )
+    for step in (1, 2):
+        values[::7, step] += 1
+        run.save(step, {"a": spread(values, NamedSharding(grid(), P("host")))})
+    assert list(Path(folder).rglob("*.patch"))
+    tq.configure(io={"max_buffer_bytes": "2MiB"})
+    like, counts = {"a": abstract(values, NamedSharding(grid(), P(None, "host")))}, []
+    run.load(like=like)  # It compiles.
+    tracemalloc.start()
+    loaded = run.load(like=like, progress=lambda done, _: counts.append(done))
+    peak = tracemalloc.get_traced_memory()[1]
+    assert_holds(loaded["a"], values, like["a"].sharding)
+    return counts[-1] / values.nbytes, peak - values.nbytes // 2
+
+
+def test_a_large_array_of_an_incremental_step_is_exchanged_within_the_budget(hosts, tmp_path):
+    for fetched, extra_memory in hosts(2, restore_a_large_patched_array, tmp_path, devices=1):
+        assert fetched == pytest.approx(0.5, abs=0.02)
+        assert extra_memory < 6 << 20
 
 
 def restore_without_collectives(folder):
