@@ -66,7 +66,8 @@ class PendingConfigs:
                 if key.endswith("_type"):  # A structured config names its dataclasses and enums.
                     state[key] = real_class(value)
                 elif calls_resolver(contents(value)):
-                    state[key] = _REFUSED
+                    text = value.replace("${", "$ {") if isinstance(value, str) else ""
+                    state[key] = _REFUSED + text  # A config that is logged still shows the call.
         for instance, kind, state in self._states.values():  # Each comes after its metadata.
             object.__setattr__(instance, "__class__", kind)
             getattr(instance, "__setstate__", vars(instance).update)(state)

@@ -11,6 +11,8 @@ import torch
 
 from tensorquay.integrations.lightning._allowlist import Allowlist, is_container, is_plain_dtype
 
+_SCALARS = frozenset({str, float, bool, type(None)})
+
 
 class Pickler(pickle.Pickler):
     """Writes containers and NumPy values as one call each, where pickle fills them afterwards.
@@ -35,9 +37,19 @@ class Pickler(pickle.Pickler):
 
 
 class _TrialPickler(Pickler):
-    """Leaves out the values of tensors and arrays, since a hyperparameter may be a whole model."""
+    """Leaves out the values of tensors and arrays, since a hyperparameter may be a whole model.
+
+    It leaves out objects from `add_safe_globals` too, because a trial would run their code.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        allowed = torch.serialization.get_safe_globals()
+        self._allowed = {id(it[0] if isinstance(it, tuple) else it) for it in allowed}
 
     def reducer_override(self, value: Any) -> Any:
+        if id(type(value)) in self._allowed:
+            return torch.Tensor, ()
         if type(value) in (torch.Tensor, torch.nn.Parameter) and not vars(value):
             return torch.Tensor, ()
         if type(value) is np.ndarray and is_plain_dtype(value.dtype):
@@ -86,16 +98,23 @@ def resumable(value: Any, *, is_outermost: bool = True) -> Any:
     It cannot even skip the functions of `os`, huge integers or some cycles. Inside a pickle of
     their own they are bytes to it, and `weights_only=False` still gives the values.
     """
+    if is_outermost and type(value) is dict and _can_be_resumed(list(value)):
+        return {key: resumable(item, is_outermost=False) for key, item in value.items()}
     if _can_be_resumed(value):
         return value
     if type(value) is int:
         return _Call(int, hex(value), 16)
-    if is_outermost and type(value) is dict and _can_be_resumed(list(value)):
-        return {key: resumable(item, is_outermost=False) for key, item in value.items()}
     return _Call(pickle.loads, pickle.dumps(value))
 
 
+def _is_simple(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) is int and value.bit_length() <= 64)
+
+
 def _can_be_resumed(value: Any) -> bool:
+    items = [*value, *value.values()] if type(value) is dict else value
+    if all(map(_is_simple, items if type(items) in (list, tuple) else [items])):
+        return True  # A trial of a vocabulary would take ten times as long as saving it.
     try:
         save(value, file := io.BytesIO(), _TrialPickler)
         with Allowlist(skips_code=True).covering(file):

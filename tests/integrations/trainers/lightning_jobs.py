@@ -301,7 +301,21 @@ def awkward_values():
     }
 
 
+class Scale:
+    def __init__(self):
+        self.factors = torch.ones(2)
+
+    def __setstate__(self, state):
+        Path("scaled").touch()
+        self.first = float(state["factors"][0])
+
+
 def save_hyperparameters(url):
+    with torch.serialization.safe_globals([Scale]):
+        plugin = CheckpointIO()
+        plugin.save_checkpoint({"hyper_parameters": {"scale": Scale()}}, "a.ckpt")
+        assert not os.path.exists("scaled")
+        assert plugin.load_checkpoint("a.ckpt")["hyper_parameters"]["scale"].first == 1
     options = Options(a=1)
     options.note = "text"
     code = {"kind": nn.ReLU, "function": functools.partial(torch.add, 1), "options": options}
@@ -369,6 +383,7 @@ def load_configs():
         assert OmegaConf.to_object(loaded.typed) == Schema()
         with pytest.raises(errors.InterpolationKeyError, match="weights_only_False"):
             loaded.root.data.get("log", "default")
+        assert "{touch:ran}" in OmegaConf.to_container(loaded.root)["data"]["log"]
         assert fit(folder, 2, Model(**values)).steps_run == STEPS_PER_EPOCH
 
     fit("whole", 1, Configured(root.model))
