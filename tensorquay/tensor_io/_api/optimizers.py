@@ -59,7 +59,7 @@ def shard_optimizers(
         if sharded == {True} and is_given:
             problem = "this optimizer has taken no step, so nothing says how to shard its state"
             load.refuse(name, f"{problem}; {_REMEDY}")
-        elif any(sharded or map(any, choices.values())) and not shard_on_loading(stored):
+        elif not shard_on_loading(stored) and any(sharded or map(any, choices.values())):
             warnings.warn(
                 f"{chosen.url}: the state of {repr(name) if name else 'the optimizer'} is loaded "
                 "whole. An optimizer of DTensors that takes it through load_state_dict will fail "

@@ -129,7 +129,8 @@ def _fitting(stored: Any) -> list[Any]:
     if not torch.distributed.is_initialized():
         return []
     optimizers = (it for it in gc.get_objects() if issubclass(type(it), torch.optim.Optimizer))
-    own = (it for it in optimizers if "param_groups" in vars(it))  # A wrapper has no groups.
+    # A wrapper lacks these, since it does not call `Optimizer.__init__`.
+    own = (it for it in optimizers if {"param_groups", "defaults"} <= vars(it).keys())
     return [it for it in own if not any(_group_problems(it, stored))]
 
 

@@ -80,6 +80,14 @@ def resume_through_state_dicts(url):
             resumed[name].load_state_dict(state)
         assert gathered(advance(resumed)) == expected, (saved, list(options))
 
+    # An optimizer that has stepped goes back, beside a wrapper that has not initialized its base.
+    wrapper = torch.optim.Optimizer.__new__(torch.optim.Optimizer)
+    vars(wrapper).update(param_groups=resumed["optimizer"].param_groups, state={0: 0})
+    tq.load(f"{url}/pieces", subtree="model", into=resumed["model"], coordinator=c)
+    resumed["optimizer"].load_state_dict(tq.load(f"{url}/pieces", subtree="optimizer"))
+    assert gathered(advance(resumed)) == expected
+    del wrapper
+
     # An optimizer that is left out is sharded beside a module, and stays whole beside tensors.
     for saved in ("pieces", "named"):
         resumed = build("fsdp", 3)
