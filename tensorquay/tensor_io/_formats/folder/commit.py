@@ -138,18 +138,24 @@ class Commit:
                     return _UNSEEN
             raise
 
-    def run(self, document: Mapping[str, Any]) -> None:
-        """Checks that a folder's new shards exist, publishes its index, and deletes the old."""
+    def run(self, document: Mapping[str, Any], beside: Sequence[Location] = ()) -> None:
+        """Checks that a folder's new shards exist, publishes its index, and deletes the old.
+
+        `beside` are new files outside the folder, which the manifests above it must list.
+        """
         shards = named_shards(document["metadata"])
         most = 2 * len(shards) + _MOST_OTHER_FILES
         listing = Listing(self._backend, self._folder, "/", most=most, may_be_empty=not shards)
-        surveyed([listing], self._run, document, shards)
+        surveyed([listing], self._run, document, shards, beside)
 
-    def _run(self, document: Mapping[str, Any], shards: Sequence[str]) -> None:
+    def _run(
+        self, document: Mapping[str, Any], shards: Sequence[str], beside: Sequence[Location]
+    ) -> None:
         with keeping_manifests([(self._backend, self._index)], deferred=True) as begin:
             old = self.check([partial(self._require_shard, name) for name in shards])
             replaced = old.shards if old is not None and old.attempt != self.attempt else ()
-            begin(*((self._backend, self._folder.child(name)) for name in (*shards, *replaced)))
+            changed = [*map(self._folder.child, (*shards, *replaced)), *beside]
+            begin(*((self._backend, file) for file in changed))
             self.publish(index_format.encode_index(document), old, open_writable)
             failures = delete_files(self._folder, replaced, self._options)
         if failures:

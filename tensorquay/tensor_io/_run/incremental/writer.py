@@ -15,7 +15,7 @@ from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.commit import delete_files, make_folder
 from tensorquay.tensor_io._formats.folder.pieces import TENSORS_KEY
 from tensorquay.tensor_io._formats.folder.writer import FolderWriter, TensorTypes, most_parallel
-from tensorquay.tensor_io._formats.incremental.index import SharedFile, piece_row
+from tensorquay.tensor_io._formats.incremental.index import SharedFile, piece_row, written_by
 from tensorquay.tensor_io._formats.safetensors.writer import append_gathered
 from tensorquay.tensor_io._model.annotations import INCREMENTAL_VERSION, SHARED_KEY, VERSION_KEY
 from tensorquay.tensor_io._model.index import Piece
@@ -96,7 +96,8 @@ class StepWriter(FolderWriter):
         metadata = self._index_metadata(annotations)
         metadata["total_size"] = sum(piece.nbytes for piece in pieces.values())
         metadata |= {VERSION_KEY: INCREMENTAL_VERSION, SHARED_KEY: files}
-        self._commit.run(document := {"metadata": metadata, TENSORS_KEY: tensors})
+        own = [file for file in named if written_by(file.name)[1] == self._commit.attempt]
+        self._commit.run(document := {"metadata": metadata, TENSORS_KEY: tensors}, own)
         return Baseline(self._run, self._number, self._index, document)
 
     def withdraw_claim(self) -> None:

@@ -15,7 +15,7 @@ import tensorquay as tq
 from tensorquay.integrations import gfile
 from tests.support import command
 from tests.support.folder_steps import cache_home as cache_home
-from tests.support.mirrors import bodies_moved, get, put, tree
+from tests.support.mirrors import bodies_moved, get, manifest_of, put, tree
 from tests.support.mirrors import quick as quick
 from tests.support.saves import INDEX, flip_last_byte, hooked
 from tests.support.saves import root as root
@@ -313,6 +313,14 @@ def test_no_index_is_sent_whose_shared_file_failed(tmp_path):
 
     assert command.run("cp", "-r", run, hooked(tmp_path / "copy", deny)).exit_code == 2
     assert_is_incremental(tmp_path / "copy", [1])
+
+
+def test_training_goes_on_in_a_mirror_and_keeps_it_true(root, tmp_path_factory):
+    train(run := tmp_path_factory.mktemp("run"))
+    tq.sync(run, root)
+    train(root, [4, 5], keep=2)
+    assert manifest_of(root)["files"].keys() == tree(root).keys()
+    assert_is_incremental(root, (4, 5))
 
 
 @pytest.mark.parametrize("name", ["folder", "w.safetensors", "w.npz", "w.pt"])
