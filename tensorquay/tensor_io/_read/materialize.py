@@ -117,7 +117,7 @@ def materialize(
     holds is read along with the tensors, and `casts` has the casts for that. With `ranks`, all of
     them make this call, and may share the reading.
     """
-    source.check_sizes(piece.file for name in saved_kinds for piece in entries[name].pieces)
+    source.check_sizes(f for name in saved_kinds for it in entries[name].pieces for f in it.files)
     plan, casts, placements = plan or ReadPlan(source), casts or Casts(), placements or {}
     warn_of_rank_parts(entries, saved_kinds)
     groups: dict[tuple[Any, ...], Group] = {}

@@ -126,9 +126,13 @@ class RefreshPlan(ReadPlan):
         progress.expect(sum(region.window.extent for region in regions))
         for batch in batches(regions, runtime.settings.io.max_buffer_bytes // 2):
             _in_parallel([region.look for region in batch])
-            self._patch([region for region in batch if region.stale and region.patches])
-            progress.advance(sum(it.window.extent - self._plan_stale(it) for it in batch))
-            super().run(progress, bulk=True)
+            patched = [region for region in batch if region.stale and region.patches]
+            stale = sum(self._plan_stale(region) for region in batch if not region.patches)
+            read = partial(super().run, progress, bulk=True)
+            runtime.workers.run_all([read, partial(self._patch, patched)])  # In one round trip.
+            stale += sum(map(self._plan_stale, patched))
+            progress.advance(sum(region.window.extent for region in batch) - stale)
+            read()
             _in_parallel([region.finish for region in batch])
         super().run(progress, bulk=True)
 
