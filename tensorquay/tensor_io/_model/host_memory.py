@@ -39,8 +39,8 @@ class HostMemory(mmap.mmap):
                     self.madvise(mmap.MADV_DONTFORK)
                 self._unpin = pin(np.frombuffer(self, np.uint8).ctypes.data, len(self))
 
-    def __del__(self) -> None:
-        if self._pinned_by is None or sys.is_finalizing():
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._pinned_by is None or is_exiting():  # The module's globals may be gone by then.
             return
         if (
             self._pinned_by != os.getpid()
