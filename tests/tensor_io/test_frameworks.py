@@ -146,6 +146,17 @@ def test_an_unknown_device_is_a_typed_error(tmp_path, framework):
         tq.load(tmp_path, framework=framework, device="abacus")
 
 
+def test_a_full_jax_device_is_our_error_and_jaxs(tmp_path, jax, monkeypatch):
+    def fail(*arguments, **options):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.")
+
+    tq.save(tmp_path, {"a": np.ones(1)})
+    monkeypatch.setattr(jax, "device_put", fail)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory") as caught:
+        tq.load(tmp_path, framework="jax")
+    assert isinstance(caught.value, tq.ResourceExhaustedError)
+
+
 def test_no_framework_is_imported_unless_used_and_a_missing_one_is_explained(tmp_path):
     program = """
 import sys, numpy as np, tensorquay as tq

@@ -14,7 +14,11 @@ import jax
 import jax.experimental
 import numpy as np
 
-from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
+from tensorquay.plugin_api._errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
 from tensorquay.tensor_io._frameworks import WEAK_JAX, Described, Division, Placement, Ranges, Teams
 from tensorquay.tensor_io._model import dtypes, stand_ins
 from tensorquay.tensor_io._model.index import Array, Entry, Shape
@@ -26,6 +30,10 @@ _ALIGNMENT = 64  # XLA adopts host memory only at this alignment, and copies it 
 # JAX renamed the first in 0.8 and the second in 0.7. Before 0.5 it has no mesh to leave.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _set_mesh = getattr(jax, "set_mesh", getattr(jax.sharding, "use_mesh", nullcontext))
+
+
+class DeviceMemoryError(ResourceExhaustedError, jax.errors.JaxRuntimeError):  # type: ignore[misc]
+    """It keeps JAX's class and message, since programs look for those to retry with less."""
 
 
 def _stage(tensor: Any, box: tuple[slice, ...]) -> Array:
@@ -279,8 +287,13 @@ def _as_kind(array: Any, kind: str) -> Any:
 @contextmanager
 def _transferring() -> Iterator[None]:
     """Otherwise JAX would narrow 64-bit values without a word, and a guard would refuse a copy."""
-    with _enable_x64(True), jax.transfer_guard("allow"):
-        yield
+    try:
+        with _enable_x64(True), jax.transfer_guard("allow"):
+            yield
+    except (RuntimeError, ValueError) as cause:
+        if str(cause).startswith("RESOURCE_EXHAUSTED"):
+            raise DeviceMemoryError(str(cause)) from cause
+        raise
 
 
 @contextmanager

@@ -125,7 +125,7 @@ def write_shard(
     """Hashes and writes in one pass. Gives the shard's record for the index, and its size."""
     header, ordered = encode_header(tensors, metadata), in_file_order(tensors)
     buffers = _hashed(ordered, checksum, digests := bytearray())
-    write = partial(_write, open_file=partial(unprobed, open_writable))
+    write = partial(_write, open_file=lambda url, **it: unprobed(open_writable, url, **it))
     size = write(location, storage_options, header, ordered, buffers, advance)
     record = {
         "file": location.name,
