@@ -4,6 +4,7 @@ import contextvars
 import itertools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ from pathlib import Path
 import pytest
 
 import tensorquay as tq
-from tests.support.saves import hooked
+from tests.support.saves import PATIENCE, Gate, hooked
 from tests.tensor_io.ranks.threads import World, shard_of
 from tests.tensor_io.run.incremental.model import (
     CHANGES,
+    INDEX,
     LOOKS,
     SHARED,
     TINY,
@@ -180,6 +182,31 @@ def test_one_change_in_the_midst_of_another_harms_no_step(tmp_path, first, secon
         assert scene.steps or second == "rewind"
         if IS_THOROUGH:
             scene.check_tidy_after_gc()
+
+
+def test_a_save_that_begins_amid_a_freeing_and_commits_after_it_is_whole(tmp_path):
+    pool = ThreadPoolExecutor(1)
+    for at in itertools.count():
+        scene, freer = Scene(tmp_path / str(at)), Moment()
+        gate, saves = Gate("writable_file.close", f"step-00000004/{INDEX}"), []
+        scene.old_writer = scene.manager(gate, "held")
+        scene.save(scene.old_writer, 1, FIRST)
+        tq.fs.rmtree(scene.folder(1))
+
+        def begin(scene=scene, gate=gate, saves=saves):
+            saves.append(pool.submit(scene.build_on_step_1))
+            assert gate.reached.wait(PATIENCE)
+
+        freer.arm(at, pause(begin), VISIBLE)
+        try:
+            scene.collect(freer)
+        finally:
+            gate.release.set()
+        if not saves:
+            break
+        saves[0].result()
+        assert scene.check() == [2, 4]
+    pool.shutdown()
 
 
 def test_a_save_survives_a_freer_that_began_before_it_and_ends_in_its_midst(tmp_path):
