@@ -31,7 +31,7 @@ _MOST_WITH_SIBLINGS = 200  # They may be many, and are of no interest.
 class Listing:
     """All keys that start with the path of `stem` and then `suffix`, at any depth.
 
-    It answers nothing if it is denied, or reaches `most` keys. It leaves out those before the
+    It answers nothing if it is denied, or reaches `most` keys. It leaves out those up to the
     sibling `start`. Unless it `may_be_empty`, an empty one is believed only if no parent is an
     object, since MinIO hides what is below one.
     """
@@ -57,13 +57,19 @@ class Listing:
             self.prefix = key and key + suffix
             self.start = self._split(start)[1] if start else ""
 
+    def __bool__(self) -> bool:
+        """False for one that can never answer, as on other storage."""
+        return bool(self.bucket)
+
     def covers(self, store: object, bucket: str, key: str) -> bool:
         is_here = bool(bucket) and bucket == self.bucket and store is self._backend.fs.store
-        return is_here and key.startswith(self.prefix) and key >= self.start
+        return is_here and key.startswith(self.prefix) and (key > self.start or not self.start)
 
     def fill(self) -> None:
         """It is tried once. The operation that repeats a failed one asks the store itself."""
-        with self._lock:
+        if not self.is_due:
+            return
+        with self._backend.runtime.slots.released(), self._lock:  # Its holder needs slots.
             try:
                 if self.is_due:
                     self.keys = self._backend.fs.keys.list_for(self)
@@ -72,8 +78,12 @@ class Listing:
 
     def fetch(self) -> None:
         """Lists now, so that it can go together with other requests."""
-        if self.bucket:
+        if self and self.is_due:
             self._backend.invoke(Call("stat", self._path), self.fill)
+
+    def shows(self, file: Location) -> bool:
+        self.fetch()
+        return (keys := self.keys) is not None and self._split(file)[1] in keys
 
     def _split(self, location: Location) -> Any:
         return self._backend.fs.store.split(self._backend.call("translate_name", location.path))
@@ -82,8 +92,7 @@ class Listing:
 def around(backend: Backend, folder: Location, *, may_be_empty: bool = False) -> list[Listing]:
     """A folder with names such as `FOLDER.index`, and for when that fails the folder alone."""
     listing = partial(Listing, backend, folder, may_be_empty=may_be_empty)
-    both = [listing(most=_MOST_WITH_SIBLINGS), listing("/")]
-    return [it for it in both if it.bucket]
+    return list(filter(None, (listing(most=_MOST_WITH_SIBLINGS), listing("/"))))
 
 
 _listings: ContextVar[tuple[Listing, ...] | None] = ContextVar("listings", default=None)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.filesystems._core.survey import unprobed
 from tensorquay.filesystems._files.internal import InternalFile
 from tensorquay.filesystems._folders import manifest
 from tensorquay.filesystems._folders.contents import UNLISTABLE, mismatch
@@ -33,7 +34,7 @@ class FolderCheck:
     def require_finished(self) -> None:
         """After a failure: an unfinished sync explains it better than a missing file does."""
         with suppress(errors.DataLossError, errors.InvalidArgumentError, *UNLISTABLE):
-            if (found := manifest.read_if_allowed(self._folder)) and found.is_unfinished:
+            if (found := unprobed(manifest.read_if_allowed, self._folder)) and found.is_unfinished:
                 raise manifest.unfinished(self._folder[1], found)
 
     def finish(self, files: Sequence[InternalFile], *, is_sealed: bool, verify: bool) -> None:

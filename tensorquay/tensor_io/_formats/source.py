@@ -64,6 +64,9 @@ class Source:
         """The file, start and end of each range that a parser read through the cache."""
         self._closed = False
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"survey": []}  # A listing belongs to this process's backend.
+
     def backend(self, location: Location) -> Backend:
         return runtime.backend(location.scheme, self.storage_options)
 

@@ -163,7 +163,8 @@ class Run:
 
     def listing_from(self, number: int) -> Listing:
         """Covers this step and all later ones."""
-        return Listing(*self.at(self.folder.child("step-")), start=self.step_folder(number))
+        start = self.folder.child(f"{self.step_folder(number - 1).name}~") if number else None
+        return Listing(*self.at(self.folder.child("step-")), start=start)
 
     def looking_into(self, folder: Location, work: Callable[..., T], *arguments: Any) -> T:
         """On an object store, one listing then answers what `work` asks about the folder."""

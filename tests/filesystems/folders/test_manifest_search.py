@@ -117,14 +117,13 @@ _WRITES = {
 def test_it_takes_one_request_for_each_folder(s3_relay, tmp_path, write, depth):
     _WRITES[write](s3_relay.url + "/a" * depth, put(tmp_path, {"f": b"f"}) + "/f")
     looks = [it.method for it in s3_relay.requests if MANIFEST in f"{it.path} {it.query}"]
-    assert looks == ["HEAD"] * (depth + 1)
+    # The listing of a saved folder answers for that folder.
+    assert looks == ["HEAD"] * (depth + (write != "save a folder"))
 
 
 @pytest.mark.parametrize("name", ["w.safetensors", "folder"])
 def test_a_save_looks_while_it_makes_its_own_checks(s3_relay, name):
     def is_a_check(request):  # A folder's is for its shard, at the commit.
-        if name == "folder":
-            return request.method == "HEAD" and "/folder/model-" in request.path
         return request.query.get("prefix") == f"{name}/"
 
     def meet(mine, other):

@@ -41,7 +41,7 @@ class _Reader(NamedTuple):
             if length:
                 self.keys.store.read(self.address, self.stat, offset, buffers)
         except (errors.AbortedError, errors.NotFoundError):
-            self.keys.outdate(self.address)
+            self.keys.note_failed_read(self.address)
             raise
         return length
 

@@ -11,24 +11,28 @@ from tensorquay.filesystems._plugins.store.base import DIRECTORY, Address, Objec
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api._tables import FileStat
 
+_HEADS_AFTER_DOUBT = 64
+
 
 class Lookups:
     def __init__(self, store: ObjectStore) -> None:
         self.store = store
-        self._lists_versions = False
-        """Whether a listing has been seen to describe an object just as `head` does."""
+        self._heads_due = 1
+        """Some stores list other versions than `head` gives, so this many must first agree."""
 
     def head(self, address: Address) -> FileStat | None:
         keys = self._listed(address) if address.key else {}
         listed = None if keys is None else keys.get(address.key)
         # An empty object may be a marker, or a copy that is still being made.
-        if keys is not None and (listed is None or (listed.size and self._lists_versions)):
+        if keys is not None and (listed is None or (listed.size and not self._heads_due)):
             return listed
         try:
             stat = self.store.head(address)
         except errors.NotFoundError:
             return None
-        self._lists_versions |= stat == listed and stat.version is not None
+        if listed and listed.size:
+            agrees = stat == listed and stat.version is not None
+            self._heads_due = max(self._heads_due - 1, 0) if agrees else _HEADS_AFTER_DOUBT
         return stat
 
     def children(self, address: Address, page_size: int = PAGE) -> Iterator[tuple[str, FileStat]]:
@@ -52,6 +56,10 @@ class Lookups:
         """Ends the use of listings that may be wrong about this key."""
         for listing in self._covering(address):
             listing.is_due, listing.keys = False, None
+
+    def note_failed_read(self, address: Address) -> None:
+        self._heads_due = _HEADS_AFTER_DOUBT
+        self.outdate(address)
 
     @property
     def needs_probes(self) -> bool:
@@ -83,9 +91,7 @@ class Lookups:
 
     def _listed(self, address: Address) -> dict[str, FileStat] | None:
         for listing in self._covering(address):
-            if listing.is_due:
-                with self.store.workers.released():  # The thread that is listing needs slots.
-                    listing.fill()
+            listing.fill()
             if (keys := listing.keys) is not None and all(
                 keys.get(key, DIRECTORY).is_directory for key in parents(address.key)
             ):

@@ -138,24 +138,33 @@ class Commit:
                     return _UNSEEN
             raise
 
-    def run(self, document: Mapping[str, Any], beside: Sequence[Location] = ()) -> None:
-        """Checks that a folder's new shards exist, publishes its index, and deletes the old.
-
-        `beside` are new files outside the folder, which the manifests above it must list.
-        """
+    def run(self, document: Mapping[str, Any]) -> None:
+        """Checks that a folder's new shards exist, publishes its index, and deletes the old."""
         shards = named_shards(document["metadata"])
         most = 2 * len(shards) + _MOST_OTHER_FILES
         listing = Listing(self._backend, self._folder, "/", most=most, may_be_empty=not shards)
-        surveyed([listing], self._run, document, shards, beside)
+        checks = [partial(self._require_shard, name, listing) for name in shards]
+        surveyed([listing], self._run, document, checks, shards)
+
+    def run_elsewhere(
+        self, document: Mapping[str, Any], check: Callable[[], None], added: Iterable[Location]
+    ) -> None:
+        """For an index of files in another folder. `check` may still complete the document."""
+        listing = Listing(self._backend, self._folder, "/", may_be_empty=True)
+        surveyed([listing], self._run, document, [check], (), added)
 
     def _run(
-        self, document: Mapping[str, Any], shards: Sequence[str], beside: Sequence[Location]
+        self,
+        document: Mapping[str, Any],
+        checks: Sequence[Callable[[], None]],
+        shards: Sequence[str],
+        added: Iterable[Location] = (),
     ) -> None:
-        with keeping_manifests([(self._backend, self._index)], deferred=True) as begin:
-            old = self.check([partial(self._require_shard, name) for name in shards])
+        files = [(self._backend, file) for file in (self._index, *added)]
+        with keeping_manifests(files, deferred=True) as begin:
+            old = self.check(checks)
             replaced = old.shards if old is not None and old.attempt != self.attempt else ()
-            changed = [*map(self._folder.child, (*shards, *replaced)), *beside]
-            begin(*((self._backend, file) for file in changed))
+            begin(*((self._backend, self._folder.child(name)) for name in (*shards, *replaced)))
             self.publish(index_format.encode_index(document), old, open_writable)
             failures = delete_files(self._folder, replaced, self._options)
         if failures:
@@ -221,15 +230,12 @@ class Commit:
             )
         return now != old
 
-    def _require_shard(self, name: str) -> None:
+    def _require_shard(self, name: str, listing: Listing) -> None:
         """An index that names a missing shard would replace a good checkpoint with a broken one."""
         try:
             with suppress(errors.UnimplementedError):
-                path = self._folder.child(name).path
-                try:
-                    self._backend.stat(path)
-                except errors.NotFoundError:
-                    afresh(self._backend.stat, path)  # Some stores' listings lag behind.
+                if not listing.shows(shard := self._folder.child(name)):
+                    afresh(unprobed, self._backend.stat, shard.path)  # A listing may lag behind.
         except errors.PermissionDeniedError as denial:
             self._denials[name] = denial
         except errors.NotFoundError as cause:

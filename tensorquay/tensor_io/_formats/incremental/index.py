@@ -72,7 +72,7 @@ def probe_index(
     # One listing opens all the files of a save, however many other saves the run has kept.
     saves = Counter(file.name.rsplit("-", 2)[0] for file in files)
     stems = (folder.child(f"{save}-") for save, count in saves.items() if 1 < count < PAGE)
-    source.survey += [Listing(source.backend(folder), stem) for stem in stems]
+    source.survey += filter(None, (Listing(source.backend(folder), stem) for stem in stems))
     source.has_patches = any(p.patches for entry in entries.values() for p in entry.pieces)
     expect_shards(source, location)
     assert source.explain_missing is not None

@@ -15,7 +15,7 @@ from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.commit import delete_files, make_folder
 from tensorquay.tensor_io._formats.folder.pieces import TENSORS_KEY
 from tensorquay.tensor_io._formats.folder.writer import FolderWriter, TensorTypes, most_parallel
-from tensorquay.tensor_io._formats.incremental.index import SharedFile, piece_row, written_by
+from tensorquay.tensor_io._formats.incremental.index import SharedFile, piece_row
 from tensorquay.tensor_io._formats.safetensors.writer import append_gathered
 from tensorquay.tensor_io._model.annotations import INCREMENTAL_VERSION, SHARED_KEY, VERSION_KEY
 from tensorquay.tensor_io._model.index import Piece
@@ -56,9 +56,8 @@ class StepWriter(FolderWriter):
     ) -> None:
         def write(name: str, size: int) -> None:
             url = self._run.shared.child(name).url
-            with unprobed(
-                open_writable, url, size_hint=size, storage_options=self._options
-            ) as file:
+            file = unprobed(open_writable, url, size_hint=size, storage_options=self._options)
+            with file:
                 append_gathered(file, iter(files[name]), advance)
 
         self._files.update(files)
@@ -78,26 +77,31 @@ class StepWriter(FolderWriter):
         needed = {file for piece in pieces.values() for file in piece.files}
         chains = (piece.chain for piece in pieces.values() if piece.chain)
         named = sorted(needed.union(patch.file for chain in chains for patch in chain.patches))
-        listing, files = notes.list_shared(self._run), []
-        for file in named:
-            if (stat := listing.get(name := file.name)) is None or stat.size != sizes[name]:
-                raise errors.AbortedError(
-                    "this file is missing or cut short, so the save was not committed. If "
-                    "`tensorquay gc` deleted it, give that a longer --older-than; with several "
-                    "ranks, all must write to the same shared storage",
-                    url=str(file),
-                )
-            # An older file keeps the stamp that it was judged by, so a change since is noticed.
-            stamp = stamp_of(self._claimed.get(name, stat))
-            files.append(SharedFile(name, stat.size, stamp, file in needed))
+        files: list[SharedFile] = []
+
+        def check_files() -> None:
+            listing = notes.list_shared(self._run)
+            for file in named:
+                if (stat := listing.get(name := file.name)) is None or stat.size != sizes[name]:
+                    raise errors.AbortedError(
+                        "this file is missing or cut short, so the save was not committed. If "
+                        "`tensorquay gc` deleted it, give that a longer --older-than; with several "
+                        "ranks, all must write to the same shared storage",
+                        url=str(file),
+                    )
+                # An older file keeps the stamp that it was judged by, so a change since is noticed.
+                stamp = stamp_of(self._claimed.get(name, stat))
+                files.append(SharedFile(name, stat.size, stamp, file in needed))
+
         tensors, numbers = self._tensor_table(types), {file: at for at, file in enumerate(named)}
         for key, piece in pieces.items():
             tensors[key.name]["pieces"].append(piece_row(piece, numbers))
         metadata = self._index_metadata(annotations)
         metadata["total_size"] = sum(piece.nbytes for piece in pieces.values())
         metadata |= {VERSION_KEY: INCREMENTAL_VERSION, SHARED_KEY: files}
-        own = [file for file in named if written_by(file.name)[1] == self._commit.attempt]
-        self._commit.run(document := {"metadata": metadata, TENSORS_KEY: tensors}, own)
+        document = {"metadata": metadata, TENSORS_KEY: tensors}
+        added = [file for file in named if file.name in self._files]
+        self._commit.run_elsewhere(document, check_files, added)
         return Baseline(self._run, self._number, self._index, document)
 
     def withdraw_claim(self) -> None:
