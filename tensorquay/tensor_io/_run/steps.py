@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.runtime import Options, runtime
-from tensorquay.filesystems._core.survey import Listing, around, surveyed
+from tensorquay.filesystems._core.survey import Listing, afresh, around, surveyed
 from tensorquay.filesystems._folders import manifest
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest import Manifest
@@ -185,7 +185,7 @@ class Run:
     def find_listed(self, number: int) -> Step | None:
         """Spares requests just after `folders`, which has shown the copies that there are."""
         if number in self.old_copies:
-            return self.find(number)
+            return afresh(self.find, number)  # The step may be moving between its two folders.
         return self.find_in(self.step_folder(number), number)
 
     def find_in(self, folder: Location, number: int) -> Step | None:
@@ -232,7 +232,8 @@ class Run:
         return unseen
 
     def find_all(self, numbers: list[int]) -> list[Step]:
-        found = surveyed([self.listing_from(0)], self.map, self.find_listed, numbers)
+        listing = self.listing_from(min(numbers, default=0))
+        found = surveyed([listing], self.map, self.find_listed, numbers)
         return [step for step in found if step is not None]
 
     def steps(self) -> list[Step]:

@@ -39,7 +39,7 @@ class Upkeep:
         if self._retention.keep is None and not (doubts_metric or doubts_order or has_replaced):
             return
         try:
-            folders, listings = self._list()
+            folders, listings = self._list(saved)
             drop_old_copy(self._run, saved)  # The listing may show one that a killed save has left.
             failures, unreadable = surveyed(listings, self._pruner.prune, saved, folders)
             if self._retention.keep is not None or has_replaced:
@@ -75,14 +75,14 @@ class Upkeep:
         if doubts_metric:
             self._settled.add("metric")
 
-    def _list(self) -> tuple[dict[int, FileStat | None], list[Listing]]:
+    def _list(self, saved: int) -> tuple[dict[int, FileStat | None], list[Listing]]:
         """Lists the run, and at the same time the files that retention is likely to ask about."""
         run, keep = self._run, self._retention.keep
         listings = [] if keep is None else [run.listing_from(self._oldest_recent)]
         if run.shared.name in run.children:
             listings.append(Listing(*run.at(run.shared), "/", most=None))
         folders = run.map(lambda ask: ask(), [run.folders, *(it.fetch for it in listings)])[0]
-        self._oldest_recent = min(list(folders)[-(keep or 1) :], default=0)
+        self._oldest_recent = min([n for n in folders if n <= saved][-(keep or 1) :], default=0)
         return folders, listings
 
     def _free_shared_files(self, saved: int) -> list[Error]:

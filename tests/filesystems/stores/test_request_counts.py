@@ -10,7 +10,7 @@ import tensorquay as tq
 from tensorquay.filesystems._core import survey
 from tests.support import command
 from tests.support.mirrors import MANIFEST, put
-from tests.support.saves import INDEX, PATIENCE, state, version_of
+from tests.support.saves import PATIENCE, state, version_of
 from tests.tensor_io.ranks import threads
 
 SHARED = "tensorquay-shared"
