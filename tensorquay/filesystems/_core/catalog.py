@@ -1,9 +1,9 @@
 """Which built-in plugin serves which protocol. Each is imported when it is first needed."""
 
-import importlib
 from functools import cache
 from typing import Any
 
+from tensorquay._imports import import_part
 from tensorquay.plugin_api._errors import UnimplementedError
 from tensorquay.plugin_api._location import SCHEME
 from tensorquay.plugin_api._registry import Registration
@@ -52,7 +52,7 @@ def cache_label(registration: Registration) -> tuple[str, str]:
 
 def _load(module: str) -> Any:
     """Imports late, because the plugins import the core, and their SDKs are slow to import."""
-    return importlib.import_module(f"tensorquay.filesystems._plugins.{module}")
+    return import_part(f"tensorquay.filesystems._plugins.{module}")
 
 
 @cache

@@ -10,6 +10,8 @@ import itertools
 import logging
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Protocol, Self
 
 
@@ -19,6 +21,8 @@ class _Finalizable(Protocol):
 
 _order = itertools.count()
 _alive: weakref.WeakValueDictionary[tuple[bool, int], _Finalizable] = weakref.WeakValueDictionary()
+before_finalizing: list[Callable[[], None]] = []
+"""The exit hooks of parts that are imported late, when `atexit` would run them too early."""
 
 
 def finalize_at_exit(resource: _Finalizable, *, last: bool = False) -> None:
@@ -28,6 +32,12 @@ def finalize_at_exit(resource: _Finalizable, *, last: bool = False) -> None:
 
 @atexit.register
 def _finalize() -> None:
+    with ExitStack() as steps:  # It takes every step, even after one has failed.
+        for step in (_finalize_resources, *before_finalizing):
+            steps.callback(step)
+
+
+def _finalize_resources() -> None:
     # Unlike iterating, `valuerefs` is one step, so other threads may go on opening files.
     for reference in sorted(_alive.valuerefs(), key=lambda it: it.key, reverse=True):
         try:

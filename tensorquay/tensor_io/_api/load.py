@@ -1,15 +1,13 @@
 """`tq.load`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorquay._imports import deferred
 from tensorquay.filesystems._core.runtime import Options
 from tensorquay.plugin_api._errors import AbortedError, InvalidArgumentError, NotFoundError
 from tensorquay.plugin_api._location import Url
 from tensorquay.tensor_io._api.chosen import Chosen, check_subtree
-from tensorquay.tensor_io._api.fills import Fills
-from tensorquay.tensor_io._api.into import Into
-from tensorquay.tensor_io._api.like import Like
 from tensorquay.tensor_io._api.matching import Matcher, Mismatches
 from tensorquay.tensor_io._api.optimizers import shard_optimizers
 from tensorquay.tensor_io._api.renaming import Rename, renamer
@@ -22,9 +20,20 @@ from tensorquay.tensor_io._ranks.coordinator import Coordinator, Operation, fail
 from tensorquay.tensor_io._ranks.restore import RankView, require_one_version
 from tensorquay.tensor_io._ranks.uncoordinated import warn_of_lone_per_rank
 from tensorquay.tensor_io._read.checkpoint import Checkpoint, open_checkpoint
-from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
-from tensorquay.tensor_io._state.building import Builder
+
+if TYPE_CHECKING:
+    from tensorquay.tensor_io._api.fills import Fills
+    from tensorquay.tensor_io._api.into import Into
+    from tensorquay.tensor_io._api.like import Like
+    from tensorquay.tensor_io._read.mapped import MappedFiles
+    from tensorquay.tensor_io._state.building import Builder
+else:
+    Fills = deferred("tensorquay.tensor_io._api.fills", "Fills")
+    Into = deferred("tensorquay.tensor_io._api.into", "Into")
+    Like = deferred("tensorquay.tensor_io._api.like", "Like")
+    MappedFiles = deferred("tensorquay.tensor_io._read.mapped", "MappedFiles")
+    Builder = deferred("tensorquay.tensor_io._state.building", "Builder")
 
 _MOST_LOADS = 5
 
@@ -119,13 +128,18 @@ def load(
             url, verify=verify, dequantize=dequantize, storage_options=storage_options
         ) as checkpoint:
             source, mismatches = checkpoint._source, Mismatches()
-            chosen, fills = choose(checkpoint, operation, mismatches), Fills(source, options, since)
-            wanted, make = chosen.kinds, None
+            chosen = choose(checkpoint, operation, mismatches)
+            wanted, make, plan, casts = chosen.kinds, None, None, None
             given: dict[str, Any] = {}
             placements: dict[str, Placement] = {}
             if into is not None:
                 targets = Into(chosen, mismatches, options, checkpoint._index.was_flattened)
-                make = targets.match(into, fills, strict=strict)
+                fills = Fills(source, options, since)
+                make, plan, casts = (
+                    targets.match(into, fills, strict=strict),
+                    fills.plan,
+                    fills.casts,
+                )
                 wanted, placements, given = targets.wanted, targets.placements, targets.given
                 for name in wanted:
                     chosen.entries[name].require_readable()
@@ -144,8 +158,8 @@ def load(
                 wanted,
                 options,
                 placements=placements,
-                plan=fills.plan,
-                casts=fills.casts,
+                plan=plan,
+                casts=casts,
                 mapped=MappedFiles(source, verify=bool(verify)) if mmap else None,
                 progress=reporter,
                 ranks=operation if operation.world_size > 1 else None,
@@ -155,13 +169,12 @@ def load(
             checkpoint._check_partitions()
             operation.barrier()
         tensors.update(given)
-        classes = into if like is None else like
-        builder = Builder(tensors, framework=framework, like=classes, url=chosen.url)
-        if make is not None:
-            state = make(builder)
-        else:
-            state = tensors if type(chosen.tree) is FlatTree else builder.build(chosen.tree)
-        builder.warn()
+        state = tensors
+        if make is not None or type(chosen.tree) is not FlatTree:
+            classes = into if like is None else like
+            builder = Builder(tensors, framework=framework, like=classes, url=chosen.url)
+            state = builder.build(chosen.tree) if make is None else make(builder)
+            builder.warn()
         mismatches.warn(chosen.url)
         return state
 

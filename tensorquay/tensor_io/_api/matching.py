@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import InvalidArgumentError
@@ -12,9 +12,11 @@ from tensorquay.tensor_io._frameworks import Placement
 from tensorquay.tensor_io._model.index import Shape
 from tensorquay.tensor_io._model.stand_ins import shown
 from tensorquay.tensor_io._read.materialize import LoadOptions
-from tensorquay.tensor_io._state.building import Builder
 
-Make: TypeAlias = Callable[[Builder], Any]
+if TYPE_CHECKING:
+    from tensorquay.tensor_io._state.building import Builder
+
+Make: TypeAlias = Callable[["Builder"], Any]
 """Makes the result of a load, or a part of it, once the tensors are read."""
 
 _LONGEST_LISTS = 1100

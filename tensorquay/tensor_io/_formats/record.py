@@ -1,9 +1,9 @@
 """The record that describes a format. Other modules ask it, and never test a format's name."""
 
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorquay._imports import deferred
 from tensorquay.filesystems._core.runtime import Options
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.source import Source
@@ -69,4 +69,4 @@ class Format(NamedTuple):
 
 def lazy(module: str, function: str) -> Callable[..., Any]:
     """A function whose module is imported at its first call, so that unused formats cost little."""
-    return lambda *args: getattr(import_module(f"{__package__}.{module}"), function)(*args)
+    return deferred(f"{__package__}.{module}", function)

@@ -12,10 +12,8 @@ from tensorquay.tensor_io._formats import (
     torch_distributed,
 )
 from tensorquay.tensor_io._formats.folder import index, pieces, sharded
-from tensorquay.tensor_io._formats.folder.writer import write_folder
 from tensorquay.tensor_io._formats.record import Format, lazy
 from tensorquay.tensor_io._formats.safetensors import reader as safetensors
-from tensorquay.tensor_io._formats.safetensors.writer import check_storable, write_file
 
 # Our own three formats span the safetensors and folder packages, so their records are here.
 _SAFETENSORS = Format(
@@ -29,15 +27,15 @@ _SAFETENSORS = Format(
     ),
     signature=rb".{4}\0{4}\s*\{",
     parse=safetensors.parse,
-    write=write_file,
+    write=lazy("safetensors.writer", "write_file"),
     check_place=lazy("rivals", "check_file"),
-    check_tensors=check_storable,
+    check_tensors=lazy("safetensors.writer", "check_storable"),
     has_chunks=True,
 )
 SHARDED = Format(
     sharded.FORMAT,
-    write=write_folder,
-    check_tensors=check_storable,
+    write=lazy("folder.writer", "write_folder"),
+    check_tensors=lazy("safetensors.writer", "check_storable"),
     holds_metrics=True,
     has_chunks=True,
 )

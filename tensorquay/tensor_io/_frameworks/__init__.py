@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
+from tensorquay._imports import import_part
 from tensorquay.plugin_api._errors import missing_extra
-from tensorquay.tensor_io._model.index import Array, Entry, Shape
+from tensorquay.tensor_io._model.index import FRAMEWORKS, Array, Entry, Shape
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 
 WEAK_JAX = "jax.weak"
@@ -126,7 +127,9 @@ class Exchanging(Protocol):
 def framework_for(kind: str) -> Framework:
     name = kind.partition(".")[0]
     try:
-        return cast(Framework, importlib.import_module(f"{__name__}.{name}"))
+        if name in FRAMEWORKS:
+            importlib.import_module(name)  # It may need to be imported by the main thread.
+        return cast(Framework, import_part(f"{__name__}.{name}"))
     except ModuleNotFoundError as cause:
         purpose = f"making {name} tensors (framework='numpy' gives arrays instead)"
         raise missing_extra(purpose, name, name) from cause

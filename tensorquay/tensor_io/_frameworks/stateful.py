@@ -1,6 +1,5 @@
 """Objects that take their state through `load_state_dict`, such as modules and optimizers."""
 
-import importlib
 import re
 import sys
 from collections import Counter
@@ -10,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
+from tensorquay._imports import import_part
 from tensorquay.tensor_io._model.index import Entry
 
 Commit: TypeAlias = Callable[[Callable[[str], Any]], bool | None]
@@ -182,4 +182,4 @@ def _may_be_alike(state: dict[Any, Any], stored: Any) -> bool:
 
 
 def _torch(part: str) -> Any:
-    return importlib.import_module(f"{__package__}.torch_{part}")
+    return import_part(f"{__package__}.torch_{part}")

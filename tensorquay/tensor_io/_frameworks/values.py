@@ -1,10 +1,10 @@
 """The frameworks' own values that are no tensors: dtypes, sizes, devices, keys and pytree nodes."""
 
-import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
+from tensorquay._imports import import_part
 from tensorquay.tensor_io._model.parts import Parts
 from tensorquay.tensor_io._model.tree import Value
 
@@ -30,7 +30,7 @@ class FrameworkValues(Protocol):
 
 
 def values_of(framework: str) -> FrameworkValues:
-    return cast(FrameworkValues, importlib.import_module(f"{__package__}.{framework}_values"))
+    return cast(FrameworkValues, import_part(f"{__package__}.{framework}_values"))
 
 
 def in_use() -> Iterator[FrameworkValues]:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tensorquay._imports import deferred
 from tensorquay.filesystems._core.lifecycle import ClosedOnExit
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.plugin_api._errors import FailedPreconditionError, InvalidArgumentError
 from tensorquay.plugin_api._location import Location, Url
-from tensorquay.tensor_io._formats.dequantize import dequantize_index
 from tensorquay.tensor_io._formats.detect import open_index
 from tensorquay.tensor_io._formats.parsing import REFUSALS
 from tensorquay.tensor_io._formats.source import Source
@@ -20,6 +20,11 @@ from tensorquay.tensor_io._model.tree import tensor_refs
 from tensorquay.tensor_io._read.handle import TensorHandle
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
 from tensorquay.tensor_io._read.planner import ReadPlan
+
+if TYPE_CHECKING:
+    from tensorquay.tensor_io._formats.dequantize import dequantize_index
+else:
+    dequantize_index = deferred("tensorquay.tensor_io._formats.dequantize", "dequantize_index")
 
 
 class Checkpoint(ClosedOnExit, Mapping[str, TensorHandle]):

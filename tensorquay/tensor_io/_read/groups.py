@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from tensorquay.plugin_api._errors import ResourceExhaustedError
 from tensorquay.tensor_io._frameworks import Exchanging, Framework, Ranges
 from tensorquay.tensor_io._model.index import Entry
 from tensorquay.tensor_io._read.casts import Casts
-from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.planner import Destination, ReadPlan
+
+if TYPE_CHECKING:
+    from tensorquay.tensor_io._read.mapped import MappedFiles
 
 
 class _Part(NamedTuple):
@@ -76,7 +78,7 @@ class Group:
         plan: ReadPlan,
         casts: Casts,
         names: dict[Entry, str],
-        mapped: MappedFiles | None,
+        mapped: "MappedFiles | None",
     ) -> None:
         """Plans to fill new memory. `names` has one for each entry that may be cast."""
         allocate, device, dtype_for = self.framework.allocate, self._device, self._dtype_for

@@ -1,10 +1,11 @@
 """The lazy handle of one tensor."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorquay._imports import deferred
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model import stand_ins
@@ -12,12 +13,19 @@ from tensorquay.tensor_io._model.index import Array, Entry, Shape
 from tensorquay.tensor_io._model.layout import c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import OutgoingTensor
 from tensorquay.tensor_io._read.casts import Casts
-from tensorquay.tensor_io._read.lookup import index_items, is_array, look_up
 from tensorquay.tensor_io._read.materialize import LoadOptions, materialize
 from tensorquay.tensor_io._read.planner import ReadPlan
 from tensorquay.tensor_io._read.points import Points
-from tensorquay.tensor_io._read.reordering import Reordering
 from tensorquay.tensor_io._read.selection import select
+
+if TYPE_CHECKING:
+    from tensorquay.tensor_io._read.lookup import index_items, is_array, look_up
+    from tensorquay.tensor_io._read.reordering import Reordering
+else:
+    Reordering = deferred("tensorquay.tensor_io._read.reordering", "Reordering")
+    index_items = deferred("tensorquay.tensor_io._read.lookup", "index_items")
+    is_array = deferred("tensorquay.tensor_io._read.lookup", "is_array")
+    look_up = deferred("tensorquay.tensor_io._read.lookup", "look_up")
 
 
 class TensorHandle:

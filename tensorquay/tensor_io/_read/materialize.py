@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tensorquay._imports import deferred
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import InvalidArgumentError
@@ -17,10 +18,14 @@ from tensorquay.tensor_io._model.index import FRAMEWORKS, Entry
 from tensorquay.tensor_io._model.outgoing import batches
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.casts import Casts
-from tensorquay.tensor_io._read.exchange import Exchange, Ranks
 from tensorquay.tensor_io._read.groups import Group
-from tensorquay.tensor_io._read.mapped import MappedFiles
 from tensorquay.tensor_io._read.planner import ReadPlan
+
+if TYPE_CHECKING:
+    from tensorquay.tensor_io._read.exchange import Exchange, Ranks
+    from tensorquay.tensor_io._read.mapped import MappedFiles
+else:
+    Exchange = deferred("tensorquay.tensor_io._read.exchange", "Exchange")
 
 _DTYPE_NICKNAMES = {
     "half": "float16",
@@ -105,9 +110,9 @@ def materialize(
     placements: Mapping[str, Placement] | None = None,
     plan: ReadPlan | None = None,
     casts: Casts | None = None,
-    mapped: MappedFiles | None = None,
+    mapped: "MappedFiles | None" = None,
     progress: Progress | None = None,
-    ranks: Ranks | None = None,
+    ranks: "Ranks | None" = None,
     bulk: bool = False,
 ) -> dict[str, Any]:
     """The tensors named in `saved_kinds`. Names of one entry share their memory, if placed alike.

@@ -5,7 +5,6 @@ each manager another. Saves in different queues wait for each other only if they
 a coordinator.
 """
 
-import atexit
 import importlib
 import os
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 
 from tensorquay._fork import after_fork
 from tensorquay.filesystems._core.cancellation import cancellable
+from tensorquay.filesystems._core.lifecycle import before_finalizing
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.plugin_api._errors import FailedPreconditionError
 from tensorquay.plugin_api._location import LOCAL
@@ -250,5 +250,5 @@ class _Process:
 _process = _Process()
 default_queue = SaveQueue()
 
-atexit.register(_process.report)  # Registered on import, so a program's own handlers run first.
+before_finalizing.append(_process.report)  # A program's own exit handlers run first.
 after_fork(_process, _Process.after_fork)

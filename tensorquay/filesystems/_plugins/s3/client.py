@@ -10,9 +10,9 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
+from tensorquay._imports import import_part
 from tensorquay.filesystems._plugins.net import replies
 from tensorquay.filesystems._plugins.s3 import sockets
 from tensorquay.filesystems._plugins.s3.refusals import Refusal
@@ -53,6 +53,7 @@ _REQUIRED_FIELD = {
 class S3Client:
     def __init__(self, context: PluginContext) -> None:
         try:
+            import_part("botocore.session")
             import botocore.exceptions
         except ImportError as cause:
             raise missing_extra(f"{context.scheme}://", "botocore", "s3") from cause
@@ -196,16 +197,11 @@ def _session(options: Mapping[str, Any]) -> Any:
 
 
 def _with_shared_models(session: Any) -> Any:
-    """Each session would parse and keep its own 20 MB of API descriptions, which hold no keys."""
-    session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+    from tensorquay.filesystems._plugins.s3.models import shared_loader
+
+    loader = shared_loader(session.get_config_variable("data_path"))
+    session.register_component("data_loader", loader)
     return session
-
-
-@cache
-def _loader(data_path: str | None) -> Any:
-    from botocore.loaders import create_loader
-
-    return create_loader(data_path)
 
 
 class _AsyncCredentials:
