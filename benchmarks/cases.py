@@ -1,17 +1,17 @@
 """What is compared with what, and the targets."""
 
 import os
+import shutil
 import sys
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import cuda, incremental, jax_arrays, training
+from benchmarks import cuda, first_call, incremental, jax_arrays, training
 from benchmarks.deepspeed_zero import local_load_zero
 from benchmarks.jax_formats import local_load_flax, local_load_orbax
 from benchmarks.remote import BUCKET
 from benchmarks.slow_link import REPLY_DELAY
-from benchmarks.snapshots import remote_snapshot
 from benchmarks.torch_distributed import local_load_distributed, local_load_ranks
 
 OURS, OURS_OBSTORE = "tensorquay", "tensorquay, obstore engine"
@@ -58,6 +58,7 @@ class Case:
     """More than any entrant will allocate."""
     warms_up: bool = False
     """A first round is run and not counted."""
+    most_requests: int | None = None
 
 
 def _safetensors(**arguments):
@@ -146,6 +147,21 @@ def remote_second_load(inputs):
     return Case(
         "Second remote load, disk tier", entrants, targets, None, environment, warms_up=True
     )
+
+
+def remote_snapshot(inputs):
+    import tensorquay as tq
+
+    os.mkdir(source := inputs.path("snapshot-source"))
+    shutil.copyfile(inputs.weights(), f"{source}/model.safetensors")
+    remote, url = inputs.remote(False), f"s3://{BUCKET}/mirror"
+    tq.sync(source, url, storage_options=remote.login)
+    shutil.rmtree(source)
+    entrants = {
+        OURS: enter("tensorquay_snapshot", url=url, disk_dir=inputs.path("snapshots")),
+        "our load": enter("tensorquay_load", url=url),
+    }
+    return Case("Cold snapshot", entrants, [Ratio("our load", 1.3)], None, remote.environment)
 
 
 def _file_reads(inputs, title, job, peer, library, target):
@@ -240,6 +256,14 @@ def local_import(inputs):
 
 
 CASES = {
+    "first-local-load": partial(first_call.local_load, with_import=False),
+    "first-local-load-with-imports": partial(first_call.local_load, with_import=True),
+    "first-remote-load": first_call.remote_load,
+    "first-local-load-idle": first_call.idle_load,
+    "first-remote-folder-save": first_call.small_save,
+    "first-remote-folder-load": first_call.small_load,
+    "first-remote-step": first_call.manager_step,
+    "first-local-inspect": first_call.inspect,
     "local-load": local_load,
     "local-load-pytorch-distributed": local_load_distributed,
     "local-load-pytorch-ranks": local_load_ranks,

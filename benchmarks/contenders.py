@@ -21,6 +21,8 @@ class Work(NamedTuple):
     repeats: int = 1
     seconds: Callable = lambda seconds, result: seconds
     """From the time that `run` took and its result, the time to report."""
+    requests: Callable | None = None
+    """Gives the count of requests that `run` has sent."""
 
 
 def _tensorquay(url, engine=None, **cache):
@@ -69,8 +71,6 @@ def _set_page_cache(url, cold=False):
 
 
 def tensorquay_load(url, cold=False, engine=None, verify=True, **cache):
-    import ml_dtypes  # noqa: F401 - No contender's imports are timed, and bfloat16 needs this one.
-
     tq = _tensorquay(url, engine, **cache)
     _set_page_cache(cache.get("disk_dir", url), cold)
     return Work(lambda: tq.load(url, verify=verify))

@@ -26,9 +26,11 @@ def fingerprint(result):
         return zlib.crc32(result)
     total = 0
     for name, tensor in sorted(result.items()):
-        array = tensor.numpy() if hasattr(tensor, "numpy") else tensor
-        total = zlib.crc32(f"{name}{array.shape}".encode(), total)
-        total = zlib.crc32(array.reshape(-1).view("uint8"), total)
+        total = zlib.crc32(f"{name}{tuple(tensor.shape)}".encode(), total)
+        flat = tensor.reshape(-1)
+        is_torch = hasattr(flat, "numpy")  # NumPy cannot take torch's bfloat16.
+        data = flat.view(sys.modules["torch"].uint8).numpy() if is_torch else flat.view("uint8")
+        total = zlib.crc32(data, total)
     return total
 
 
@@ -63,7 +65,9 @@ def main(name, arguments, touched_bytes):
         "cpu": cpu,
         "memory": peak,
     }
-    if "tensorquay" in sys.modules and name != "import_modules":
+    if work.requests:
+        measured["requests"] = work.requests()
+    elif "tensorquay" in sys.modules and name != "import_modules":
         measured["requests"] = sys.modules["tensorquay"].stats().requests
     print(json.dumps({**measured, "fingerprint": fingerprint(work.outcome(result))}))
 

@@ -1,5 +1,6 @@
 """The results as a Markdown table and a chart."""
 
+import re
 from statistics import median
 
 from benchmarks.cases import OURS
@@ -31,6 +32,12 @@ def _verdict(target, results):
     return f"{who}{ours / peer:.2f}x the time (≤ {target.most:g}{plus}): {outcome}"
 
 
+def _requests(runs, most):
+    count = max(run["requests"] for run in runs)
+    text = f"{count} request{'s' * (count != 1)}"
+    return f"{text} (≤ {most}): {'met' if count <= most else '**missed**'}" if most else text
+
+
 def table_rows(case, results):
     for position, (label, runs) in enumerate(results.items()):
         middle, memory = _median(runs), max(run["memory"] for run in runs)
@@ -38,7 +45,9 @@ def table_rows(case, results):
         if label == OURS and case.most_memory:
             outcome = "met" if memory <= case.most_memory else "**missed**"
             notes.append(f"memory ≤ {case.most_memory / 1e6:,.0f} MB: {outcome}")
-        if label == OURS and not case.targets:
+        if case.most_requests:
+            notes.append(_requests(runs, case.most_requests if label == OURS else None))
+        elif label == OURS and not case.targets:
             notes.append(f"{_median(runs, 'requests'):.0f} reads")
         low, high = (_duration(f(run["seconds"] for run in runs), middle)[0] for f in (min, max))
         cells = (
@@ -63,8 +72,7 @@ def draw_chart(measured, path):
         f"{case.title}: {label}": _median(runs) / _median(results[OURS])
         for case, results in measured
         for label, runs in results.items()
-        if not case.entrants[label].function.startswith(("tensorquay", "incremental"))
-        and label != OURS
+        if not re.search("tensorquay|incremental", case.entrants[label].function) and label != OURS
     }
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tensorquay", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8.5, 0.26 * len(bars) + 0.9), layout="constrained")

@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 _LONGEST_FORK_WAIT = 30.0  # The import may itself be waiting for the thread that forks.
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 keeps a few hundred objects frozen itself.
 
 _lock = threading.RLock()
 _imported: set[str] = set()
@@ -28,16 +29,23 @@ _imported: set[str] = set()
 def uninterrupted() -> Iterator[None]:
     """Holds off forks and the garbage collector, for some milliseconds of making lasting objects.
 
-    Those would set off a full collection, which takes 0.1 s once torch is imported.
+    Those would set off a full collection, which takes 0.1 s once torch is imported. So they go
+    straight to the oldest generation, unless the program has frozen objects of its own.
     """
+    if gc.isenabled():
+        gc.collect(1)  # The program's young garbage must not go there too.
     with _lock:
-        was_enabled = gc.isenabled()
+        if not gc.isenabled():
+            yield
+            return
         try:
             gc.disable()
             yield
+            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                gc.freeze()
+                gc.unfreeze()
         finally:
-            if was_enabled:
-                gc.enable()
+            gc.enable()
 
 
 def import_part(name: str) -> Any:

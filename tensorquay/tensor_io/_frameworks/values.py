@@ -1,5 +1,6 @@
 """The frameworks' own values that are no tensors: dtypes, sizes, devices, keys and pytree nodes."""
 
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
@@ -30,6 +31,7 @@ class FrameworkValues(Protocol):
 
 
 def values_of(framework: str) -> FrameworkValues:
+    importlib.import_module(framework)  # It may need to be imported by the main thread.
     return cast(FrameworkValues, import_part(f"{__package__}.{framework}_values"))
 
 

@@ -197,9 +197,9 @@ def _session(options: Mapping[str, Any]) -> Any:
 
 
 def _with_shared_models(session: Any) -> Any:
-    from tensorquay.filesystems._plugins.s3.models import shared_loader
-
-    loader = shared_loader(session.get_config_variable("data_path"))
+    loader = import_part(f"{__package__}.models").shared_loader(
+        session.get_config_variable("data_path")
+    )
     session.register_component("data_loader", loader)
     return session
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from tensorquay._imports import deferred
 from tensorquay.filesystems._folders.checkpoint_names import OUR_SHARD, is_index
-from tensorquay.filesystems._folders.manifest_check import FolderCheck
 from tensorquay.filesystems._folders.transfer import Endpoint, enclosing_folders
 from tensorquay.plugin_api._errors import DataLossError, NotFoundError
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.annotations import is_ours
 from tensorquay.tensor_io._model.index import CheckpointIndex
+
+if TYPE_CHECKING:
+    from tensorquay.filesystems._folders.manifest_check import FolderCheck
+else:
+    FolderCheck = deferred("tensorquay.filesystems._folders.manifest_check", "FolderCheck")
 
 
 class MixGuard:
@@ -50,7 +56,7 @@ class MixGuard:
         named = [file.location for file in self._source.opened()] == [self._location]
         return named and not is_index(self._location.name)
 
-    def _unlisted(self) -> FolderCheck:
+    def _unlisted(self) -> "FolderCheck":
         start = self._location.child("_").split_tail()[0][:-1]
         paths = {file.location.path for file in self._source.opened()} - {self._location.path}
         is_folder = any(path.startswith(start) for path in paths)
