@@ -198,8 +198,8 @@ def test_the_formats_share_one_listing_and_ask_for_no_file_that_it_lacks(s3_rela
     s3_relay.reset()
     with suppress(tq.NotFoundError):
         tq.open_checkpoint(f"{s3_relay.url}/{name}").close()
-    queries = [it.query for it in s3_relay.requests if "delimiter" in it.query]
+    queries = [it.query for it in s3_relay.requests if "prefix" in it.query]
     prefixes = [it["prefix"] for it in queries if it.get("max-keys") not in ("1", "2")]
-    assert sum(prefix.endswith(f"{name}/") for prefix in prefixes) == 1
+    assert sum(prefix.rstrip("/") == name for prefix in prefixes) == 1
     marks = ("metadata", "msgpack", "latest")
     assert not [it.path for it in s3_relay.requests if it.path.lower().endswith(marks)]
