@@ -36,7 +36,11 @@ def clear(run: Run, folder: Location, number: int) -> None:
     if (step := run.find_in(folder, number)) is None:
         discard_unfinished(run, folder)
     elif not isinstance(step.problem, errors.PermissionDeniedError):
-        delete_committed(run, step, None if step.problem else run.contents(step))
+        contents = None if step.problem else run.contents(step)
+        if contents or step.problem or step.is_still(run.find_in(folder, number)):
+            delete_committed(run, step, contents)
+        else:  # Another writer has replaced it, and the shards here are that one's.
+            clear(run, folder, number)
 
 
 def delete_committed(run: Run, step: Step, contents: Contents | None) -> None:

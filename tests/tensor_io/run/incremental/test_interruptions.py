@@ -154,6 +154,7 @@ PAIRS = [
     ("collect", "build_on_step_1"),
     ("build_on_step_1", "collect"),
     ("rewind", "save_and_free"),
+    ("rewind", "save_plain"),
 ]
 if IS_THOROUGH:
     PAIRS = list(itertools.permutations([*OUTCOMES, "build_on_step_1"], 2))
