@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tensorquay.plugin_api._location import Location
-from tensorquay.tensor_io._model import stand_ins
 from tensorquay.tensor_io._model.host_memory import Pin, pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Packing, Shape
 
@@ -68,8 +67,6 @@ class OutgoingTensor:
     def read(self, box: tuple[slice, ...] = ()) -> Array:
         """The values in `box`, all by default, C-contiguous and in native byte order."""
         values = self.source(box) if callable(self.source) else view_of(self.source, box)
-        if values.dtype == self.dtype and stand_ins.is_stand_in(self.dtype):
-            return np.asarray(stand_ins.bits(values), order="C").view(self.dtype)
         return np.asarray(values, self.dtype, order="C")
 
     def whole(self) -> memoryview | None:

@@ -14,10 +14,13 @@ import numpy as np
 from tensorquay.tensor_io._model.index import Array, Shape
 
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-_BITS = {"bfloat16": "u2"} | {f"float8_{name}": "u1" for name in _FLOAT8}
-# With the empty second field, NumPy refuses to cast the bits as if they were an integer.
+_SIZES = {"bfloat16": "u2"} | {f"float8_{name}": "u1" for name in _FLOAT8}
+# With a second field, NumPy refuses to cast the bits as if they were an integer. It is an empty
+# record, since an empty field of any other type makes copies 15 times as slow.
+_NOTHING = np.dtype([])
 BY_NAME = {
-    name: np.dtype([(name, bits), ("stand-in", "V0")], align=True) for name, bits in _BITS.items()
+    name: np.dtype([(name, bits), ("stand-in", _NOTHING)], align=True)
+    for name, bits in _SIZES.items()
 }
 _NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 _BFLOAT16 = BY_NAME["bfloat16"]
@@ -76,23 +79,23 @@ def from_ml_dtypes(name: str) -> np.dtype[Any]:
     return np.dtype(kind)
 
 
-def bits(array: Array) -> Array:
-    """A stand-in's elements as unsigned integers, which NumPy copies faster than records."""
-    return array[_NAMES[array.dtype]] if is_stand_in(array.dtype) else array
+def _bits(array: Array) -> Array:
+    """A stand-in's elements as unsigned integers."""
+    return array[_NAMES[array.dtype]]
 
 
 def assign(target: Array, values: Array) -> None:
     """`target[...] = values`. The usual casts to and from bfloat16 need no ml_dtypes."""
     if target.dtype == values.dtype:
-        bits(target)[...] = bits(values)
+        target[...] = values
     elif target.dtype.names and not target.dtype.isnative:
         target[...] = cast(values, target.dtype.newbyteorder("="))
     elif values.dtype.names and not values.dtype.isnative:
         assign(target, values.astype(values.dtype.newbyteorder("=")))
     elif values.dtype == _BFLOAT16 and target.dtype.char in "efd":
-        _widen(bits(values), target)
+        _widen(_bits(values), target)
     elif target.dtype == _BFLOAT16 and values.dtype.char in "ef":
-        _round(values, bits(target))
+        _round(values, _bits(target))
     else:
         real(target)[...] = real(values)
 
@@ -107,7 +110,7 @@ def cast(values: Array, dtype: np.dtype[Any]) -> Array:
 
 def is_finite(array: Array) -> bool:
     if array.dtype == _BFLOAT16:
-        return bool((bits(array) & 0x7F80).max(initial=0) != 0x7F80)
+        return bool((_bits(array) & 0x7F80).max(initial=0) != 0x7F80)
     return bool(np.isfinite(real(array)).all())
 
 

@@ -16,7 +16,7 @@ def test_it_agrees_with_botocores_loader_and_prefers_the_users_files(tmp_path):
     ours, theirs = shared_loader(str(tmp_path)), loaders.create_loader(str(tmp_path))
     assert ours.search_paths == theirs.search_paths
     assert ours.load_service_model("sts", "service-2") == {"mine": True}
-    for kind in ("service-2", "endpoint-rule-set-1"):
-        assert ours.load_service_model("s3", kind) == theirs.load_service_model("s3", kind)
+    for kind in ("service-2", "endpoint-rule-set-1"):  # Other tests' clients change those of S3.
+        assert ours.load_service_model("sqs", kind) == theirs.load_service_model("sqs", kind)
     with pytest.raises(exceptions.UnknownServiceError, match="sts"):
         ours.load_service_model("absent", "service-2")
