@@ -43,12 +43,9 @@ class Change(NamedTuple):
 
     def checksums(self, chunk_size: int) -> bytes:
         checksums = [digest[8:] for digest in self.copy.digests]
-        if (
-            0
-            < len(rest := self.copy.data[(len(checksums) - 1) * chunk_size :])
-            <= (_LONGEST_SHORT_INPUT)
-        ):
-            checksums[-1] = xxh3_64_digest(rest.data)
+        last = self.copy.data[(len(checksums) - 1) * chunk_size :]
+        if 0 < len(last) <= _LONGEST_SHORT_INPUT:
+            checksums[-1] = xxh3_64_digest(last.data)
         return b"".join(checksums)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.writer import check_index_size
 from tensorquay.tensor_io._formats.incremental import patches as codec
 from tensorquay.tensor_io._formats.incremental.index import CHUNK_SIZE_KEY
@@ -69,6 +71,7 @@ class IncrementalSave(JointSave):
             self._keys.setdefault(values, (name, start, values.shape, values.dtype))
         self._unstaged, self.tensors = {self._keys[it]: it for it in self.tensors}, []
         self._changes: dict[Hashable, Change] | None = None
+        self._claimed: tuple[Baseline | None, Mapping[str, FileStat]] | None = None
         self._step_writer = StepWriter(history.run, number, target.metadata)
 
     def stage(self) -> None:
@@ -84,12 +87,21 @@ class IncrementalSave(JointSave):
                 self._history.host_copy.give_back(self._changes)
 
     def _run(self, progress: Progress) -> None:
-        self.stage()
+        # A lone process compares during the claim's round trips. Ranks must first agree to save.
+        is_alone = self.operation.world_size == 1
+        runtime.workers.run_all([self.stage, self._claim] if is_alone else [self.stage])
         changes = map(self._change_of, range(len(self._pieces)))
-        self._send(
-            "offers", [(c.copy.hash, c.old_hash, codec.patch_size(c.frames)) for c in changes]
-        )
+        offers = [(it.copy.hash, it.old_hash, codec.patch_size(it.frames)) for it in changes]
+        self._send("offers", offers)
         super()._run(progress)
+
+    def _claim(self) -> tuple[Baseline | None, Mapping[str, FileStat]]:
+        """Gives the step to build on, and the shared folder's listing from after the claim."""
+        if self._claimed is None:
+            self._writer = self._step_writer
+            baseline = self._history.baseline_for(self._number)
+            self._claimed = baseline, self._step_writer.claim(baseline.files if baseline else ())
+        return self._claimed
 
     def _change_of(self, position: int) -> Change:
         assert self._changes is not None
@@ -102,10 +114,8 @@ class IncrementalSave(JointSave):
         chunks = count_chunks([it.nbytes for it in plan.pieces], self._chunk_size)
         hashes = (offers[rank][at].hash for it in plan.pieces for rank, at in it.holders[:1])
         check_index_size((*plan.types, *hashes), (it.box for it in planned), chunks)
-        self._writer = writer = self._step_writer
         with self.operation.staying_alive():
-            baseline = self._history.baseline_for(self._number)
-            listing = writer.claim(baseline.files if baseline else ())
+            baseline, listing = self._claim()
             old = baseline.pieces if baseline else {}
             chosen = {k: choices.choose(k, it, offers, old.get(k)) for k, it in planned.items()}
             if baseline is not None:
@@ -121,7 +131,7 @@ class IncrementalSave(JointSave):
         choices.bound_chains(self._choices)
         if self._history.frees_files:
             choices.bound_waste(self._choices, self._sizes)
-        self._layout = Layout(self._number, writer.name_file, self.target.max_shard_size)
+        self._layout = Layout(self._number, self._step_writer.name_file, self.target.max_shard_size)
         for rank, files in enumerate(self._layout.assign(self._choices, len(ranks))):
             self._send(f"{key}/{rank}", {"files": files})
 
