@@ -10,7 +10,7 @@ from typing import Any as _Any
 
 from tensorquay import _imports
 
-with _imports.uninterrupted():
+with _imports.holding_off_forks():
     from tensorquay import _moved as _moved
     from tensorquay import fs
     from tensorquay.filesystems._core.caches import Stats

@@ -6,7 +6,6 @@ interrupt, another thread imports while the main thread waits.
 """
 
 import _thread
-import gc
 import importlib
 import logging  # noqa: F401 - It locks before a fork too, and our later hook must run first.
 import os
@@ -14,38 +13,18 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 _LONGEST_FORK_WAIT = 30.0  # The import may itself be waiting for the thread that forks.
-_FROZEN_BY_PYTHON = 1000  # Python 3.12 keeps a few hundred objects frozen itself.
 
 _lock = threading.RLock()
 _imported: set[str] = set()
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds off forks and the garbage collector, for some milliseconds of making lasting objects.
-
-    Those would set off a full collection, which takes 0.1 s once torch is imported. So they go
-    straight to the oldest generation, unless the program has frozen objects of its own.
-    """
-    if gc.isenabled():
-        gc.collect(1)  # The program's young garbage must not go there too.
-    with _lock:
-        if not gc.isenabled():
-            yield
-            return
-        try:
-            gc.disable()
-            yield
-            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-                gc.freeze()
-                gc.unfreeze()
-        finally:
-            gc.enable()
+def holding_off_forks() -> AbstractContextManager[object]:
+    return _lock
 
 
 def import_part(name: str) -> Any:
@@ -57,7 +36,7 @@ def import_part(name: str) -> Any:
         with suppress(RuntimeError):  # The interpreter is exiting, or is out of threads.
             _thread.start_new_thread(_try_import, (name, finished))
             finished.acquire()
-    with uninterrupted():
+    with _lock:
         module = importlib.import_module(name)
     _imported.add(name)
     return module
@@ -81,7 +60,7 @@ def _may_be_interrupted() -> bool:
 
 def _try_import(name: str, finished: _thread.LockType) -> None:
     try:
-        with uninterrupted(), suppress(Exception):  # The waiting thread then gets the error itself.
+        with _lock, suppress(Exception):  # The waiting thread then gets the error itself.
             importlib.import_module(name)
     finally:
         finished.release()

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -50,6 +52,11 @@ def test_a_plain_load_imports_little(url):
     modules = run_python(code, url).stdout.split()
     assert [name for name in modules if name.startswith(NOT_FOR_A_LOAD)] == []
     assert sum(name.startswith("tensorquay") for name in modules) <= MOST_MODULES
+
+
+def test_importing_leaves_the_garbage_collector_alone():
+    code = "import gc; del gc.collect, gc.disable, gc.freeze, gc.set_threshold\n"
+    subprocess.run([sys.executable, "-c", code + "from tensorquay import *"], check=True)
 
 
 def test_commands_that_do_not_cast_need_no_ml_dtypes(url):
@@ -128,7 +135,6 @@ print(*tq.load("memory://last"), *tq.load("memory://first"))
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
 def test_a_child_that_is_forked_while_a_thread_is_importing_can_save():
     code = """
-import gc
 meanwhile = lambda: None
 threading.Thread(target=lambda: tq.save).start()
 is_half_imported.wait()
@@ -136,19 +142,17 @@ os.register_at_fork(before=may_finish.set)
 if not (child := os.fork()):
     signal.alarm(60)
     tq.save("memory://x", state)
-    os._exit(not gc.isenabled())
-print(os.waitpid(child, 0)[1], gc.isenabled(), gc.get_freeze_count() < 1000)
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
 """
-    assert run_python(HALF_IMPORTED + code).stdout == "0 True True\n"
+    assert run_python(HALF_IMPORTED + code).stdout == "0\n"
 
 
 def test_an_exit_handler_can_be_the_first_to_save(tmp_path):
     code = """
-        import atexit, gc, signal
-        gc.freeze()
+        import atexit, signal
         signal.signal(signal.SIGTERM, print)
-        atexit.register(lambda: print(gc.get_freeze_count() > 1000))
         atexit.register(lambda: tq.CheckpointManager(sys.argv[1]).save_async(1, {"step": 1}))
     """
-    assert run_python(code, tmp_path).stdout == "True\n"
+    assert run_python(code, tmp_path).stderr == ""
     assert tq.CheckpointManager(tmp_path).load() == {"step": 1}

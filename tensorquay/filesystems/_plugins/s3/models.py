@@ -13,8 +13,6 @@ from typing import Any
 from botocore.exceptions import DataNotFoundError
 from botocore.loaders import JSONFileLoader, Loader, create_loader
 
-from tensorquay._imports import uninterrupted
-
 
 class _FileLoader(JSONFileLoader):  # type: ignore[misc]
     def load_file(self, file_path: str) -> Any:
@@ -22,9 +20,7 @@ class _FileLoader(JSONFileLoader):  # type: ignore[misc]
         for suffix, unpack in ((".json", bytes), (".json.gz", gzip.decompress)):
             if os.path.isfile(file_path + suffix):
                 with open(file_path + suffix, "rb") as file:
-                    text = unpack(file.read())
-                with uninterrupted():
-                    return json.loads(text)
+                    return json.loads(unpack(file.read()))
         return super().load_file(file_path)
 
 
