@@ -27,6 +27,7 @@ from tensorquay.tensor_io._model.outgoing import OutgoingTensor, view_of
 TAKES_WHOLE_ARRAYS = True
 
 _ALIGNMENT = 64  # XLA adopts host memory only at this alignment, and copies it otherwise.
+_PACKAGES = ("jax", "flax")  # Importable packages, not formats.
 # JAX renamed the first in 0.8 and the second in 0.7. Before 0.5 it has no mesh to leave.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _set_mesh = getattr(jax, "set_mesh", getattr(jax.sharding, "use_mesh", nullcontext))
@@ -240,7 +241,7 @@ def _has_other_users() -> bool:
                 values = list(frame.f_globals.values())
                 names |= {it.__name__ for it in values if type(it) is ModuleType}
                 names |= {it.__module__ for it in values if type(it) is FunctionType}
-    return any(str(name).partition(".")[0] in ("jax", "flax") for name in names)
+    return any(str(name).partition(".")[0] in _PACKAGES for name in names)
 
 
 def join(entry: Entry, filled: Mapping[Ranges, Array], kind: str, device: Any) -> Any:
