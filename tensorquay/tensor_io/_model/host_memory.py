@@ -1,7 +1,7 @@
 """Host memory that is kept for reuse, and pinned where a device copies to and from it."""
 
+import ctypes
 import mmap
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -23,36 +23,48 @@ _BUFFER_BYTES = 9 << 20  # A request or a staged box, widened to whole chunks.
 _MADV_WIPEONFORK = 18  # Linux has it, and the mmap module does not name it.
 
 
-class HostMemory(mmap.mmap):
-    """Anonymous pages whose contents a forked child does not get."""
+class HostMemory:
+    """Anonymous pages whose contents a forked child does not get. They are pinned while it lives.
 
-    _pinned_by: int | None = None
+    Arrays view `pages`, a plain mapping. The collector cannot see through an array, so a view of
+    an object of ours would keep our modules, and users' open files with them, from ending at exit.
+    """
+
     _unpin: Callable[[], None] | None = None
+
+    def __init__(self, pages: mmap.mmap) -> None:
+        self.pages = pages
+        self._has_tried_pinning = False
 
     def pin(self, pin: Pin) -> None:
         """Tries once. If that fails, the memory stays pageable, which is only slower."""
-        if self._pinned_by is None:
-            self._pinned_by = os.getpid()
+        if not self._has_tried_pinning:
+            self._has_tried_pinning = True
+            after_fork(self, HostMemory._disown)
             with suppress(OSError):
                 if sys.platform == "linux":
                     # After a copy on write, the device would go on using the child's pages.
-                    self.madvise(mmap.MADV_DONTFORK)
-                self._unpin = pin(np.frombuffer(self, np.uint8).ctypes.data, len(self))
+                    self.pages.madvise(mmap.MADV_DONTFORK)
+                self._unpin = pin(np.frombuffer(self.pages, np.uint8).ctypes.data, len(self.pages))
+
+    def _disown(self) -> None:
+        """A child maps other things at this address, so it must never unmap it, even at exit."""
+        self._has_tried_pinning, self._unpin = False, None
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.pages))
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._pinned_by is None or is_exiting():  # The module's globals may be gone by then.
+        if not self._has_tried_pinning or is_exiting():  # The module's globals may be gone by then.
             return
-        if (
-            self._pinned_by != os.getpid()
-        ):  # A child may have mapped something else at this address.
-            runtime.inherited.append(self)
-        elif self._unpin is not None:
+        if self._unpin is not None:
             self._unpin()
+        if sys.platform == "linux":
+            with suppress(OSError):  # A view may outlive this object, and a child would unmap it.
+                self.pages.madvise(mmap.MADV_DOFORK)
 
 
 def allocate(nbytes: int) -> HostMemory:
     try:
-        memory = HostMemory(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
+        pages = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as cause:
         raise ResourceExhaustedError(
             f"there is no memory for a snapshot of {nbytes} bytes; a plain `save` needs none"
@@ -61,8 +73,8 @@ def allocate(nbytes: int) -> HostMemory:
         # If a forked data loader shared these pages, the next snapshot would copy each again.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with suppress(OSError):
-                memory.madvise(advice)
-    return memory
+                pages.madvise(advice)
+    return HostMemory(pages)
 
 
 class _PinnedBuffers:
@@ -89,7 +101,7 @@ class _PinnedBuffers:
                 del self._buffers[self._free.popitem()[0]]
         if not 0 < nbytes <= _BUFFER_BYTES or (memory := self._free_or_new()) is None:
             return np.empty(nbytes, np.uint8)
-        lent = np.frombuffer(memory, np.uint8, nbytes)
+        lent = np.frombuffer(memory.pages, np.uint8, nbytes)
         self._buffers[memory] = weakref.ref(lent, partial(self._free.setdefault, memory))
         memory.pin(pin)
         return lent

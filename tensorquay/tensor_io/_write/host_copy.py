@@ -112,7 +112,7 @@ class HostCopy:
 def _allocate(nbytes: int) -> Array:
     if nbytes < _SMALLEST_MAPPING:
         return np.empty(nbytes, np.uint8)
-    return np.frombuffer(allocate(nbytes), np.uint8)
+    return np.frombuffer(allocate(nbytes).pages, np.uint8)
 
 
 def _chunks(buffers: Iterable[memoryview], size: int) -> Iterator[memoryview]:

@@ -39,12 +39,12 @@ def snapshot(tensors: Sequence[OutgoingTensor], memory: HostMemory | None) -> Ho
     so that it is freed before a larger one is filled.
     """
     sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
-    if memory is None or len(memory) < sum(sizes):
+    if memory is None or len(memory.pages) < sum(sizes):
         memory = allocate(sum(sizes))
     on_device = [(it.source, it.nbytes) for it in tensors if isinstance(it.source, DeviceSource)]
-    if 2 * sum(nbytes for _, nbytes in on_device) > len(memory):  # Pinned memory is scarce.
+    if 2 * sum(nbytes for _, nbytes in on_device) > len(memory.pages):  # Pinned memory is scarce.
         memory.pin(on_device[0][0].pin)
-    whole = np.frombuffer(memory, np.uint8)
+    whole = np.frombuffer(memory.pages, np.uint8)
     arrays, copies, offset = [], [], 0
     for tensor, size in zip(tensors, sizes, strict=True):
         if tensor.dtype.hasobject:  # NumPy would take the last snapshot's bytes for pointers.

@@ -52,6 +52,20 @@ def test_a_save_finishes_before_the_interpreter_exits(request, tmp_path, monkeyp
     assert version_of(tq.load(url)) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a child lack pinned pages")
+def test_a_forked_child_exits_cleanly_after_reusing_the_address_of_pinned_memory(tmp_path):
+    body = """
+        from tensorquay.tensor_io._model.host_memory import allocate
+        held = [allocate(64 << 20)]
+        held[0].pin(lambda *_: None)
+        if not (child := os.fork()):
+            sys.kept = [[n] for n in range(300_000)]
+            sys.exit()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_program(tmp_path, "", body).stdout == "0\n"
+
+
 def test_a_plugin_can_still_use_a_thread_pool_while_the_program_exits(tmp_path):
     body = """
         def on_a_pool(call, proceed):
