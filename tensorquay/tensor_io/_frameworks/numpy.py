@@ -1,5 +1,6 @@
 """NumPy arrays, which the other frameworks' tensors pass through."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,17 @@ def describe(name: str, tensor: Array) -> Described:
     if type(tensor) not in (np.ndarray, np.memmap):
         raise TypeError(f"a {type(tensor).__name__} is more than its elements; use np.asarray")
     tensor = stand_ins.hidden(tensor)
-    dtype = tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder("=")
-    memory = tensor.ctypes.data, tensor.shape, tensor.strides, tensor.dtype
-    outgoing = OutgoingTensor(name, dtype, tensor.shape, tensor)
-    return Described(outgoing, "numpy", memory if tensor.size else None)
+    dtype, shape = tensor.dtype, tensor.shape
+    memory = (_address(tensor), shape, tensor.strides, dtype) if tensor.size else None
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return Described(OutgoingTensor(name, native, shape, tensor), "numpy", memory)
+
+
+def _address(array: Array) -> int:
+    """`array.ctypes` takes three times as long, which counts with many small tensors."""
+    if array.flags.carray and array.dtype.kind in "biufc":
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
 
 
 def destination(tensor: Array) -> Array:

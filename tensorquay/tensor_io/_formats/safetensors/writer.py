@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
+from json.encoder import encode_basestring
 from typing import Any
 
 from tensorquay.filesystems._core.runtime import Options, runtime
@@ -75,7 +76,7 @@ def encode_header(tensors: Sequence[OutgoingTensor], metadata: Mapping[str, str]
             encoded = f'"dtype":"{dtype_name(tensor)}","shape":{to_json(shape)}'
             known = types[key] = encoded, tensor.nbytes
         begin, end = end, end + known[1]
-        name = to_json(tensor.name)
+        name = encode_basestring(tensor.name)
         fields[tensor.name] = f',{name}:{{{known[0]},"data_offsets":[{begin},{end}]}}'
     header = f'{{"{layout.METADATA}":{to_json(metadata)}{"".join(fields.values())}}}'.encode()
     header += b" " * (-(8 + len(header)) % _DATA_ALIGNMENT)
