@@ -3,14 +3,13 @@
 import errno
 import os
 import random
-import sys
 
 import pytest
 
 import tensorquay as tq
 from tensorquay.filesystems._plugins.local import direct
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="direct I/O is used on Linux")
+pytestmark = pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="direct reads need it")
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(5 * MIB + 123)

@@ -26,7 +26,7 @@ def describe(name: str, tensor: Array) -> Described:
 def _address(array: Array) -> int:
     """`array.ctypes` takes three times as long, which counts with many small tensors."""
     if array.flags.carray and array.dtype.kind in "biufc":
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
 

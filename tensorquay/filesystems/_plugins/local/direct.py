@@ -33,6 +33,8 @@ class DirectReads:
         """Gives how many bytes it read. The caller reads the rest, and meets any error itself."""
         if nbytes < _SMALLEST_READ or sys.platform != "linux":
             return 0
+        if not (hasattr(os, "preadv") and hasattr(os, "RWF_NOWAIT")):  # Some builds lack them.
+            return 0
         target = Scatter(buffers)
         if self._deadline is None or monotonic() < self._deadline:
             try:
