@@ -339,6 +339,7 @@ class CheckpointManager:
             searching_once(partial(write_and_tidy, has_replaced))
 
         def write_and_tidy(has_replaced: bool) -> None:
+            self._run.shared_names.pop(self._run.step_folder(number).name, None)
             prepared.write(progress)
             if self._is_rank_0:
                 self._upkeep.after_save(number, checked, has_replaced=has_replaced)

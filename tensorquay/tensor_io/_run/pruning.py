@@ -78,6 +78,12 @@ class Pruner:
                 del self._findings[number]
         return outcome
 
+    def likely_surplus(self, saved: int, folders: Mapping[int, object]) -> list[int]:
+        """What `prune` will delete, if the run is as it was last seen."""
+        earlier = {number: None for number in folders if number <= saved}
+        choice = self._choose(saved, earlier) if self._retention.keep else None
+        return choice.surplus if choice else []
+
     def has_seen_metric(self, name: str) -> bool:
         return any(f.step and name in f.step[1].metrics for f in self._findings.values())
 

@@ -6,6 +6,7 @@ from tensorquay.tensor_io._ranks.coordinator import Operation, disagreement
 from tensorquay.tensor_io._run import removal
 from tensorquay.tensor_io._run.incremental.damage import naming, note_affected
 from tensorquay.tensor_io._run.incremental.freeing import free_unneeded
+from tensorquay.tensor_io._run.incremental.notes import list_shared
 from tensorquay.tensor_io._run.resuming import no_such_step
 from tensorquay.tensor_io._run.step_readers import problem_with
 from tensorquay.tensor_io._run.steps import OUTAGES, Run
@@ -59,7 +60,7 @@ def _rewind(run: Run, number: int, operation: Operation) -> bool:
     if run.shared.name in run.children:
         run.shared_names.clear()  # A rewind is rare, so it can afford to read every index.
         with operation.staying_alive():
-            free_unneeded(run)
+            free_unneeded(run, list_shared(run))
     return True
 
 

@@ -1,17 +1,21 @@
 """What follows a committed save: retention, and warnings of slips that would cost a step."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 from tensorquay.filesystems._core.survey import Listing, surveyed
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import Error
 from tensorquay.plugin_api._tables import FileStat
-from tensorquay.tensor_io._run.incremental.freeing import free_unneeded
-from tensorquay.tensor_io._run.pruning import Pruner
+from tensorquay.tensor_io._run.incremental import freeing, notes
+from tensorquay.tensor_io._run.pruning import Outcome, Pruner
 from tensorquay.tensor_io._run.replacement import drop_old_copy
 from tensorquay.tensor_io._run.retention import Retention
 from tensorquay.tensor_io._run.steps import Run
+
+T = TypeVar("T")
 
 _SEARCHED_FOR_METRIC = 10
 
@@ -41,9 +45,10 @@ class Upkeep:
         try:
             folders, listings = self._list(saved)
             drop_old_copy(self._run, saved)  # The listing may show one that a killed save has left.
-            failures, unreadable = surveyed(listings, self._pruner.prune, saved, folders)
-            if self._retention.keep is not None or has_replaced:
-                failures += surveyed(listings, self._free_shared_files, saved)
+            frees = self._retention.keep is not None or has_replaced
+            has_shared = self._run.shared.name in self._run.children
+            prune = self._prune_and_free if frees and has_shared else self._pruner.prune
+            failures, unreadable = surveyed(listings, prune, saved, folders)
         except Error as error:
             folders, failures, unreadable = {}, [error], {}
         if failures and self._retention.keep is not None:
@@ -85,14 +90,28 @@ class Upkeep:
         self._oldest_recent = min([n for n in folders if n <= saved][-(keep or 1) :], default=0)
         return folders, listings
 
-    def _free_shared_files(self, saved: int) -> list[Error]:
-        self._run.shared_names.pop(self._run.step_folder(saved).name, None)
-        try:
-            if self._run.shared.name in self._run.children:
-                free_unneeded(self._run)
-        except Error as error:
-            return [error]
-        return []
+    def _prune_and_free(self, saved: int, folders: dict[int, FileStat | None]) -> Outcome:
+        """Condemns the files of surplus steps while those are deleted, which spares round trips."""
+        run = self._run
+        failures: list[Error] = []
+
+        def unless_failed(work: Callable[..., T], *arguments: Any) -> T | None:
+            try:
+                return None if failures else work(*arguments)
+            except Error as error:  # Steps are deleted even if their files cannot be.
+                failures.append(error)
+                return None
+
+        going = [run.step_folder(it).name for it in self._pruner.likely_surplus(saved, folders)]
+        listing = unless_failed(notes.list_shared, run) or {}
+        suspects = unless_failed(freeing.unneeded, run, listing, going)
+        prune = partial(self._pruner.prune, saved, folders)
+        condemn = partial(unless_failed, freeing.condemn, run, suspects)
+        outcome, condemned = run.map(lambda task: task(), [prune, condemn])
+        freed = unless_failed(freeing.carry_out, run, condemned) or ()
+        rest = {name: stat for name, stat in listing.items() if name not in freed}
+        unless_failed(freeing.free_unneeded, run, rest)
+        return Outcome([*outcome.failures, *failures], outcome.unreadable)
 
     def _latest_above(self, saved: int, numbers: list[int]) -> int | None:
         later = [number for number in reversed(numbers) if number > saved]

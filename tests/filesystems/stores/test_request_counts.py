@@ -86,7 +86,7 @@ def test_only_rank_0_pays_for_the_checks(s3_relay):
     assert sorted(it.method for it in s3_relay.requests) == ["GET"] * 2 + ["HEAD"] + ["PUT"] * 4
 
 
-@pytest.mark.parametrize(("with_scalar", "saving", "following"), [(False, 15, 5), (True, 24, 6)])
+@pytest.mark.parametrize(("with_scalar", "saving", "following"), [(False, 15, 5), (True, 22, 6)])
 def test_an_incremental_step_and_its_follower(s3_relay, with_scalar, saving, following):
     url = f"{s3_relay.url}/run"
     run, follower = tq.CheckpointManager(url, keep=3, incremental=True), tq.CheckpointManager(url)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from tensorquay.filesystems._core import survey
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FILE, SHARED_FOLDER, STEP_FOLDER
@@ -21,9 +22,14 @@ _MOST_RECHECKED = 16
 """A step below a file's own names it only if it was renumbered. This many are read again."""
 
 
-def free_unneeded(run: Run) -> None:
+class Condemned(NamedTuple):
+    note: str
+    names: set[str]
+    """Those that no claim covered."""
+
+
+def free_unneeded(run: Run, listing: Mapping[str, FileStat]) -> None:
     """After steps were deleted or replaced. It also finishes what a killed process began."""
-    listing = notes.list_shared(run)
     free(run, unneeded(run, listing))
     for note in notes.notes_among(listing, notes.CONDEMNATION):
         # While one of its files is there, its author may be about to delete that.
@@ -31,10 +37,15 @@ def free_unneeded(run: Run) -> None:
             _delete(run, [note])
 
 
-def unneeded(run: Run, listing: Mapping[str, FileStat]) -> set[str]:
-    """A suggestion for `free`. It believes what earlier calls saw, which can only keep a file."""
+def unneeded(run: Run, listing: Mapping[str, FileStat], going: Collection[str] = ()) -> set[str]:
+    """A suggestion for `free`. It believes what earlier calls saw, which can only keep a file.
+
+    `going` names the folders of steps that are about to be deleted.
+    """
     names = set(filter(SHARED_FILE.fullmatch, listing))
-    names = names.difference(*run.shared_names.values())
+    names = names.difference(
+        *(it for folder, it in run.shared_names.items() if folder not in going)
+    )
     if names:
         names -= notes.covered(run, notes.notes_among(listing, notes.CLAIM), names)
     return _unnamed(run, names, afresh=False)
@@ -42,18 +53,31 @@ def unneeded(run: Run, listing: Mapping[str, FileStat]) -> set[str]:
 
 def free(run: Run, names: Collection[str]) -> set[str]:
     """Deletes those of these files that nothing names or claims, and gives their names."""
-    return survey.afresh(survey.unprobed, _free, run, names) if names else set()
+    return carry_out(run, condemn(run, names))
 
 
-def _free(run: Run, names: Collection[str]) -> set[str]:
-    """Each look must follow the one before it, so no earlier listing may answer."""
-    note = f"{os.urandom(8).hex()}.{notes.CONDEMNATION}"
-    notes.write_note(run, note, names)
-    claims = notes.notes_among(notes.list_shared(run), notes.CLAIM)
-    doomed = _unnamed(run, set(names) - notes.covered(run, claims, names), afresh=True)
-    _delete(run, doomed)
-    _delete(run, [note])  # After a failure it stays, since a deletion may still be on its way.
-    return doomed
+def condemn(run: Run, names: Collection[str]) -> Condemned | None:
+    """The first half of `free`. Each look must follow the last, so no earlier listing answers."""
+
+    def announce() -> Condemned:
+        notes.write_note(run, note := f"{os.urandom(8).hex()}.{notes.CONDEMNATION}", names)
+        claims = notes.notes_among(notes.list_shared(run), notes.CLAIM)
+        return Condemned(note, set(names) - notes.covered(run, claims, names))
+
+    return survey.afresh(survey.unprobed, announce) if names else None
+
+
+def carry_out(run: Run, condemned: Condemned | None) -> set[str]:
+    if condemned is None:
+        return set()
+    note, names = condemned
+
+    def delete() -> set[str]:
+        _delete(run, doomed := _unnamed(run, names, afresh=True))
+        _delete(run, [note])  # After a failure it stays, since a deletion may still be on its way.
+        return doomed
+
+    return survey.afresh(survey.unprobed, delete)
 
 
 def _delete(run: Run, names: Collection[str]) -> None:
@@ -67,17 +91,20 @@ def _unnamed(run: Run, names: set[str], *, afresh: bool) -> set[str]:
     """Any folder beside the shared one counts, since a user may keep a step under another name."""
     if not names:
         return names
-    if afresh:
-        run.folders()
-    oldest = min(written_by(name)[0] for name in names)
+    oldest, listings = min(written_by(name)[0] for name in names), []
+    if afresh:  # On a store, a second listing shows the indexes that would be asked for next.
+        known = sorted(number for number in map(_number_of, run.children) if number < oldest)
+        listings = [run.listing_from(int(min(known[-_MOST_RECHECKED:], default=0)))]
+        run.map(lambda ask: ask(), [run.folders, listings[0].fetch])
     folders = sorted(set(run.children) - {SHARED_FOLDER}, key=lambda it: (_number_of(it), it))
     below = sum(_number_of(folder) < oldest for folder in folders)
     rechecked = set(folders[max(below - _MOST_RECHECKED, 0) :] if afresh else ())
     folders = [it for it in folders if it in rechecked or it not in run.shared_names]
-    found = dict(zip(folders, run.map(lambda it: _named_in(run, it), folders), strict=True))
+    answers = survey.surveyed(listings, run.map, lambda it: _named_in(run, it), folders)
+    found = dict(zip(folders, answers, strict=True))
     readable = {folder: named for folder, named in found.items() if named is not None}
     run.shared_names.update(readable)
-    names = names.difference(*readable.values())
+    names = names.difference(*(run.shared_names if afresh else readable).values())
     for folder in reversed([it for it in folders if it not in readable]):
         if held := {name for name in names if written_by(name)[0] <= _number_of(folder)}:
             names = names - held

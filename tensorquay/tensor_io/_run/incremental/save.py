@@ -162,6 +162,8 @@ class IncrementalSave(JointSave):
             pieces[choice.key] = choice.piece(self._number, checksums)
         annotations = {**self.annotations, **plan.annotations, CHUNK_SIZE_KEY: self._chunk_size}
         sizes = self._sizes | self._layout.sizes
-        self._history.last = self._step_writer.commit_step(annotations, plan.types, pieces, sizes)
-        self._history.run.is_in_doubt = False
+        run = self._history.run
+        last = self._step_writer.commit_step(annotations, plan.types, pieces, sizes)
+        self._history.last, run.is_in_doubt = last, False
+        run.shared_names[run.step_folder(self._number).name] = frozenset(last.files)
         self._step_writer.withdraw_claim()
