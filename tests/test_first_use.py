@@ -148,6 +148,22 @@ print(os.waitpid(child, 0)[1])
     assert run_python(HALF_IMPORTED + code).stdout == "0\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_child_that_is_forked_while_a_thread_imports_ml_dtypes_can_load(url):
+    code = """
+meanwhile = lambda: None
+threading.Thread(target=tq.load, args=sys.argv[1:]).start()
+is_half_imported.wait()
+os.register_at_fork(before=may_finish.set)
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(str(tq.load(sys.argv[1])["w"].dtype) != "bfloat16")
+print(os.waitpid(child, 0)[1])
+"""
+    paused = HALF_IMPORTED.replace("._write.staging", "ml_dtypes._finfo")
+    assert run_python(paused + code, url).stdout == "0\n"
+
+
 def test_an_exit_handler_can_be_the_first_to_save(tmp_path):
     code = """
         import atexit, signal

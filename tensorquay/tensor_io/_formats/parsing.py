@@ -7,6 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from tensorquay._imports import import_part
 from tensorquay.plugin_api._errors import (
     DataLossError,
     Error,
@@ -30,9 +31,7 @@ def extended_dtype(name: str) -> np.dtype[Any] | None:
     """Looks up a dtype that NumPy itself lacks, such as bfloat16, or its stand-in."""
     if name in stand_ins.BY_NAME:
         return stand_ins.BY_NAME[name]
-    import ml_dtypes  # It is slow to import, and most files do not need it.
-
-    kind = vars(ml_dtypes).get(name)
+    kind = vars(import_part("ml_dtypes")).get(name)
     return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorquay._imports import import_part
 from tensorquay.tensor_io._model.index import Array, Shape
 
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
@@ -73,9 +74,8 @@ def empty_to_hand_out(shape: Shape, dtype: np.dtype[Any]) -> Array:
 
 @cache
 def from_ml_dtypes(name: str) -> np.dtype[Any]:
-    import ml_dtypes  # Its release 0.7 takes most of a second to import.
-
-    kind: type[np.generic] = getattr(ml_dtypes, name)
+    """Its release 0.7 takes most of a second to import."""
+    kind: type[np.generic] = getattr(import_part("ml_dtypes"), name)
     return np.dtype(kind)
 
 
@@ -130,6 +130,8 @@ def _widen(halves: Array, target: Array) -> None:
     with _in_runs(halves, target, np.uint32, np.float32) as runs:
         for source, result in runs:
             np.left_shift(source, 16, out=result.view(np.uint32))
+            if target.itemsize == 2 and (is_nan := np.isnan(result)).any():
+                result[is_nan] = np.copysign(np.nan, result[is_nan])  # Quiet, as in ml_dtypes.
 
 
 def _round(values: Array, halves: Array) -> None:

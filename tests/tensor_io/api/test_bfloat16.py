@@ -26,9 +26,7 @@ def test_casts_round_as_those_of_ml_dtypes(stored, wanted):
     values = (EVERY.astype("u4") << 16 | lower if stored == "float32" else EVERY).view(stored)
     tq.save("memory://x.safetensors", {"x": values})
     found, expected = tq.load("memory://x.safetensors", dtype=wanted)["x"], values.astype(wanted)
-    is_nan = np.isnan(expected)
-    assert np.array_equal(np.isnan(found), is_nan)
-    assert_same(found[~is_nan], expected[~is_nan])
+    assert (found.dtype, found.tobytes()) == (expected.dtype, expected.tobytes())
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(ml_dtypes.float8_e5m2)])
