@@ -190,7 +190,7 @@ def test_a_background_save_has_the_values_from_before_and_shares_the_one_copy(tm
     run.save(2, state)
     assert [bits_of(run.load(step)) for step in (1, 2)] == [bits_of(before), bits_of(state)]
     assert sum(written_by(tmp_path, 2).values()) < 0.025 * size_of(state)
-    assert sum(map(len, run._queue._spare)) <= 1
+    assert sum(len(memory.pages) for memory in run._queue._spare) <= 1
 
 
 def test_the_save_after_a_failed_one_is_right(tmp_path):
