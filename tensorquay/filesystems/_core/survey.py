@@ -25,36 +25,41 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PAGE = 1000
-_MOST_WITH_SIBLINGS = 200  # They may be many, and are of no interest.
+FEW = 32
+"""The most keys that a listing spends on what may be unrelated, such as a folder of logs."""
 
 
 class Listing:
-    """All keys that start with the path of `stem` and then `suffix`, at any depth.
+    """All keys that start with the path of `stem`, or with `inside` those directly in that folder.
 
     It answers nothing if it is denied, or reaches `most` keys. It leaves out those up to the
     sibling `start`. Unless it `may_be_empty`, an empty one is believed only if no parent is an
-    object, since MinIO hides what is below one.
+    object, since MinIO hides what is below one. The store is still asked about a file if `doubts`
+    says so, given its name and whether it is listed.
     """
 
     def __init__(
         self,
         backend: Backend,
         stem: Location,
-        suffix: str = "",
         *,
+        inside: bool = False,
         start: Location | None = None,
         most: int | None = PAGE,
         may_be_empty: bool = False,
+        doubts: Callable[[str, bool], bool] = lambda name, is_listed: False,
     ) -> None:
         self._backend, self._path, self._lock = backend, stem.path, threading.Lock()
-        self.most, self.may_be_empty = most, may_be_empty
+        self.inside, self.most, self.may_be_empty, self.doubts = inside, most, may_be_empty, doubts
         self.is_due, self.is_below_object = True, False
         self.keys: dict[str, FileStat] | None = None
+        self.in_order: list[str] = []
+        """The keys as they were listed, sorted, so that a folder among them is found quickly."""
         self.bucket = self.prefix = self.start = ""
         # What follows a question mark may name a version, which no listing shows.
         if backend.registration.protocol in STORES and "?" not in stem.path:
             self.bucket, key = self._split(stem)
-            self.prefix = key and key + suffix
+            self.prefix = f"{key}/" if key and inside else key
             self.start = self._split(start)[1] if start else ""
 
     def __bool__(self) -> bool:
@@ -72,7 +77,9 @@ class Listing:
         with self._backend.runtime.slots.released(), self._lock:  # Its holder needs slots.
             try:
                 if self.is_due:
-                    self.keys = self._backend.fs.keys.list_for(self)
+                    keys = self._backend.fs.keys.list_for(self)
+                    self.in_order = sorted(keys or ())
+                    self.keys = keys
             finally:
                 self.is_due = False
 
@@ -89,10 +96,10 @@ class Listing:
         return self._backend.fs.store.split(self._backend.call("translate_name", location.path))
 
 
-def around(backend: Backend, folder: Location, *, may_be_empty: bool = False) -> list[Listing]:
+def around(backend: Backend, folder: Location, **options: Any) -> list[Listing]:
     """A folder with names such as `FOLDER.index`, and for when that fails the folder alone."""
-    listing = partial(Listing, backend, folder, may_be_empty=may_be_empty)
-    return list(filter(None, (listing(most=_MOST_WITH_SIBLINGS), listing("/"))))
+    listing = partial(Listing, backend, folder, **options)
+    return list(filter(None, (listing(most=FEW), listing(inside=True, most=None))))
 
 
 _listings: ContextVar[tuple[Listing, ...] | None] = ContextVar("listings", default=None)

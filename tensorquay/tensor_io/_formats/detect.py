@@ -15,7 +15,13 @@ from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats import registry, unread
 from tensorquay.tensor_io._formats.folder import sharded
-from tensorquay.tensor_io._formats.folder.index import SINGLE_FILE_NAME, read_index
+from tensorquay.tensor_io._formats.folder.index import (
+    INDEX_NAME,
+    PIECES_INDEX_NAME,
+    SINGLE_FILE_NAME,
+    is_our_shard_name,
+    read_index,
+)
 from tensorquay.tensor_io._formats.folder.mix_guard import MixGuard
 from tensorquay.tensor_io._formats.outage import open_through_outage
 from tensorquay.tensor_io._formats.parsing import listed
@@ -53,13 +59,20 @@ def open_index(source: Source, location: Location) -> CheckpointIndex:
 def _find_unmixed(source: Source, location: Location) -> CheckpointIndex:
     """In an outage no manifest can be read, and only files that once passed here are opened."""
     guard = MixGuard(source, location)
-    listings = around(source.backend(location), location)
+    listings = around(source.backend(location), location, doubts=_doubts_listing)
     with guard.explaining_failure():
         index = _find(source, location, guard, listings)
     source.survey = [it for it in source.survey if it not in listings]  # They would grow old.
     if not has_recalled():
         guard.finish(index)
     return index
+
+
+def _doubts_listing(name: str, is_listed: bool) -> bool:
+    """Some stores' listings lag. They would hide a new save, or name a version in our cache."""
+    if is_listed:
+        return not is_our_shard_name(name)  # No save writes such a name twice.
+    return name in (INDEX_NAME, PIECES_INDEX_NAME, SINGLE_FILE_NAME)
 
 
 def _find(

@@ -15,8 +15,9 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from tensorquay.filesystems._core.backend import Backend
+from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.runtime import Options, runtime
-from tensorquay.filesystems._core.survey import Listing, afresh, around, surveyed
+from tensorquay.filesystems._core.survey import FEW, Listing, afresh, surveyed, unprobed
 from tensorquay.filesystems._folders import manifest
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest import Manifest
@@ -36,6 +37,8 @@ from tensorquay.tensor_io._run.step_files import ListedFiles
 
 T = TypeVar("T")
 
+_USUAL_FILES = 8
+"""Steps with more files than this are looked at one by one."""
 _MOST_LISTINGS = 20
 
 OUTAGES = (
@@ -161,14 +164,14 @@ class Run:
         found = copies | {int(match[1]): stat for match, stat in matches if not match[2]}
         return dict(sorted(found.items()))
 
-    def listing_from(self, number: int) -> Listing:
+    def listing_from(self, number: int, most: int) -> Listing:
         """Covers this step and all later ones."""
         start = self.folder.child(f"{self.step_folder(number - 1).name}~") if number else None
-        return Listing(*self.at(self.folder.child("step-")), start=start)
+        return Listing(*self.at(self.folder.child("step-")), start=start, most=most)
 
     def looking_into(self, folder: Location, work: Callable[..., T], *arguments: Any) -> T:
-        """On an object store, one listing then answers what `work` asks about the folder."""
-        return surveyed(around(*self.at(folder)), work, *arguments)
+        """On an object store, one listing then answers what `work` asks about a small folder."""
+        return surveyed([Listing(*self.at(folder), most=FEW)], work, *arguments)
 
     def find(self, number: int) -> Step | None:
         step = self.find_in(home := self.step_folder(number), number)
@@ -189,7 +192,10 @@ class Run:
         return self.find_in(self.step_folder(number), number)
 
     def find_in(self, folder: Location, number: int) -> Step | None:
-        return self.looking_into(folder, self._find_in, folder, number)
+        step = self.looking_into(folder, self._find_in, folder, number)
+        if step is None and self.at(folder)[0].registration.protocol in STORES:
+            return afresh(unprobed, self._find_in, folder, number)  # A listing may lag behind.
+        return step
 
     def _find_in(self, folder: Location, number: int) -> Step | None:
         indexed = self._find_by_index(folder, number)
@@ -232,7 +238,7 @@ class Run:
         return unseen
 
     def find_all(self, numbers: list[int]) -> list[Step]:
-        listing = self.listing_from(min(numbers, default=0))
+        listing = self.listing_from(min(numbers, default=0), FEW + _USUAL_FILES * len(numbers))
         found = surveyed([listing], self.map, self.find_listed, numbers)
         return [step for step in found if step is not None]
 

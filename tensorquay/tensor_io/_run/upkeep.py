@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from tensorquay.filesystems._core.survey import Listing, surveyed
+from tensorquay.filesystems._core.survey import PAGE, Listing, surveyed
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._errors import Error
 from tensorquay.plugin_api._tables import FileStat
@@ -26,8 +26,10 @@ class Upkeep:
     def __init__(self, run: Run, retention: Retention) -> None:
         self._run, self._retention, self._pruner = run, retention, Pruner(run, retention)
         self._previous: int | None = None
-        self._oldest_recent = 0
+        self._oldest_recent: int | None = None
         """The next save will delete this step."""
+        self._lists_recent = retention.keep is not None
+        """False once the recent steps have not fitted one listing, or that was refused."""
         self._settled: set[Hashable] = set()
         """The subjects that need no further warning."""
 
@@ -83,10 +85,13 @@ class Upkeep:
     def _list(self, saved: int) -> tuple[dict[int, FileStat | None], list[Listing]]:
         """Lists the run, and at the same time the files that retention is likely to ask about."""
         run, keep = self._run, self._retention.keep
-        listings = [] if keep is None else [run.listing_from(self._oldest_recent)]
+        oldest = self._oldest_recent if self._lists_recent else None
+        listings = [] if oldest is None else [run.listing_from(oldest, PAGE)]
         if run.shared.name in run.children:
-            listings.append(Listing(*run.at(run.shared), "/", most=None))
+            listings.append(Listing(*run.at(run.shared), inside=True, most=None))
         folders = run.map(lambda ask: ask(), [run.folders, *(it.fetch for it in listings)])[0]
+        if oldest is not None and listings[0].keys is None:
+            self._lists_recent = False
         self._oldest_recent = min([n for n in folders if n <= saved][-(keep or 1) :], default=0)
         return folders, listings
 

@@ -8,6 +8,8 @@ import pytest
 
 import tensorquay as tq
 from tensorquay.filesystems._core import survey
+from tensorquay.filesystems._plugins.store import lookups
+from tensorquay.tensor_io._run import upkeep
 from tests.support import command
 from tests.support.mirrors import MANIFEST, put
 from tests.support.saves import PATIENCE, state, version_of
@@ -41,13 +43,13 @@ def weights(step, *, with_scalar=False):
 def test_only_the_looks_for_manifests_grow_with_a_folders_depth(store, depth):
     url, megabyte = store.url + "/a" * depth, {"w": np.zeros(1 << 20, np.uint8)}
     assert cost(store, lambda: tq.save(url, megabyte)) == (4, depth)
-    assert cost(store, lambda: tq.load(url)) == (5, 0)  # A backend first compares one version.
+    assert cost(store, lambda: tq.load(url)) == (5, 0)
     assert cost(store, lambda: tq.save(url, megabyte)) == (7, depth)
-    assert cost(store, lambda: tq.load(url)) == (4, 0)
+    assert cost(store, lambda: tq.load(url)) == (5, 0)
 
 
 def test_a_missing_checkpoint_is_soon_known_to_be_missing(s3_relay):
-    for name, most in ("gone", 4), ("gone.safetensors", 7):
+    for name, most in ("gone", 7), ("gone.safetensors", 10):
         s3_relay.reset()
         with pytest.raises(tq.NotFoundError):
             tq.load(f"{s3_relay.url}/a/{name}")
@@ -58,9 +60,7 @@ def test_a_missing_checkpoint_is_soon_known_to_be_missing(s3_relay):
 def test_a_step_costs_the_same_in_a_long_run(s3_relay, monkeypatch, depth, lasting):
     for step in range(lasting):
         s3_relay.put("a/" * depth + f"step-{step * 100:08}/file", b"x")
-    monkeypatch.setitem(
-        survey.Listing.__init__.__kwdefaults__, "most", 10
-    )  # It is less than a run.
+    monkeypatch.setattr(upkeep, "PAGE", 10)  # It is less than a run.
     run = tq.CheckpointManager(s3_relay.url + "/a" * depth, keep=3, keep_every=100)
     for step in range(2001, 2005):
         run.save(step, state(step))
@@ -179,8 +179,80 @@ def test_a_store_whose_listings_differ_from_its_objects_is_served(s3_relay, old,
     assert len(s3_relay.keys()) == 2
 
 
+def freeze_listings(relay):
+    """Each listing gets the answer that it had the first time, as on a store whose listings lag."""
+
+    def serve(request, forward):
+        if not is_listing(request):
+            return forward()
+        return answers.setdefault(str(request.query), forward())
+
+    answers = {}
+    relay._parts[1].serve = serve
+
+
+@pytest.mark.parametrize("file", ["", "/model.safetensors"])
+def test_a_lagging_listing_neither_hides_a_save_nor_revives_a_cached_one(s3, s3_relay, file):
+    def load():
+        return version_of(tq.load(url))
+
+    url = f"{s3.url}/a"
+    freeze_listings(s3_relay)
+    with pytest.raises(tq.NotFoundError):
+        load()
+    tq.save(url + file, state(1), storage_options=s3.options)
+    assert load() == 1
+    freeze_listings(s3_relay)
+    assert (load(), load()) == (1, 1)
+    tq.save(url + file, state(2), storage_options=s3.options)
+    assert load() == 2
+
+
+def test_a_step_whose_index_is_not_listed_yet_is_found(s3_relay):
+    def hide_the_index(reply):
+        reply.body = reply.body.replace(b".index.json</Key>", b".other</Key>")
+
+    tq.CheckpointManager(s3_relay.url).save(1, state(1))
+    s3_relay.inject("reply", when=is_listing, edit=hide_the_index, times=100)
+    run = tq.CheckpointManager(s3_relay.url)
+    assert (run.latest_step(), run.steps(), version_of(run.load())) == (1, [1], 1)
+
+
+@pytest.mark.parametrize("unrelated", ["a-data", "a2", "a/logs"])
+def test_few_unrelated_keys_are_listed(s3_relay, unrelated):
+    def count(reply):
+        listed.append(reply.body.count(f"<Key>{unrelated}/".encode()))
+
+    for number in range(survey.FEW + 2):
+        s3_relay.put(f"{unrelated}/{number}", b"x")
+    s3_relay.inject("reply", when=is_listing, edit=count, times=100)
+    listed = []
+    tq.save(f"{s3_relay.url}/a", state(1))
+    assert version_of(tq.load(f"{s3_relay.url}/a")) == 1
+    assert sum(listed) <= 2 * survey.FEW
+
+
+def test_a_listing_of_recent_steps_that_was_too_long_is_not_repeated(azure_relay, monkeypatch):
+    """Azure cannot start one at a given key."""
+    monkeypatch.setattr(upkeep, "PAGE", 2)
+    options = azure_relay.options
+    run = tq.CheckpointManager(azure_relay.url, keep=1, keep_every=2, storage_options=options)
+    for step in range(4):
+        run.save(step, state(step))
+    assert [it.query.get("prefix") for it in azure_relay.requests].count("step-") == 1
+    assert run.steps() == [0, 2, 3]
+
+
+def test_a_long_run_is_listed_whole_instead_of_step_by_step(s3_relay, monkeypatch):
+    monkeypatch.setattr(lookups, "PAGE", 20)
+    for step in range(40):
+        s3_relay.put(f"step-{step:08}/model.safetensors.index.json", b"{}")
+    assert tq.CheckpointManager(s3_relay.url).steps() == list(range(40))
+    assert sum(map(is_listing, s3_relay.requests)) <= 4
+
+
 def test_a_folder_among_more_keys_than_a_listing_holds_is_guarded(s3, monkeypatch):
-    monkeypatch.setattr(survey, "_MOST_WITH_SIBLINGS", 2)
+    monkeypatch.setattr(survey, "FEW", 2)
     for key in "a-1/x", "a-2/x", "a/model.safetensors", "b-1/x", "b-2/x":
         s3.put(key, b"x")
     with pytest.raises(tq.FailedPreconditionError, match="in the way"):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorquay.filesystems._core.cancellation import run_cleanup
 from tensorquay.filesystems._core.retry import TRANSIENT, single_attempt
 from tensorquay.filesystems._core.runtime import Options, runtime
-from tensorquay.filesystems._core.survey import Listing, afresh, surveyed, unprobed
+from tensorquay.filesystems._core.survey import FEW, Listing, afresh, surveyed, unprobed
 from tensorquay.filesystems._files.writable import WritableFile, open_writable
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.plugin_api import _errors as errors
@@ -25,7 +25,6 @@ from tensorquay.tensor_io._model.annotations import is_ours
 from tensorquay.tensor_io._model.index import RESERVED_PREFIX
 
 _MOST_REREADS = 5
-_MOST_OTHER_FILES = 200
 _REFUSALS = (429, 500, 503)
 """With an error code of the store's, these end a request. A gateway's bare status does not."""
 
@@ -141,8 +140,7 @@ class Commit:
     def run(self, document: Mapping[str, Any]) -> None:
         """Checks that a folder's new shards exist, publishes its index, and deletes the old."""
         shards = named_shards(document["metadata"])
-        most = 2 * len(shards) + _MOST_OTHER_FILES
-        listing = Listing(self._backend, self._folder, "/", most=most, may_be_empty=not shards)
+        listing = self._listing(len(shards))
         checks = [partial(self._require_shard, name, listing) for name in shards]
         surveyed([listing], self._run, document, checks, shards)
 
@@ -150,8 +148,11 @@ class Commit:
         self, document: Mapping[str, Any], check: Callable[[], None], added: Iterable[Location]
     ) -> None:
         """For an index of files in another folder. `check` may still complete the document."""
-        listing = Listing(self._backend, self._folder, "/", may_be_empty=True)
-        surveyed([listing], self._run, document, [check], (), added)
+        surveyed([self._listing(0)], self._run, document, [check], (), added)
+
+    def _listing(self, shards: int) -> Listing:
+        most = 2 * shards + FEW  # The old checkpoint probably has as many.
+        return Listing(self._backend, self._folder, inside=True, most=most, may_be_empty=not shards)
 
     def _run(
         self,
