@@ -30,6 +30,7 @@ def make_way_for_tensors(
 
     Returns whether the step that is being replaced is an incremental one.
     """
+    run.refuse_file()
     folder = run.step_folder(number)
     with suppress(*UNLISTABLE, errors.FailedPreconditionError):  # The save reports these itself.
         backend = run.at(folder)[0]

@@ -164,6 +164,14 @@ class Run:
         found = copies | {int(match[1]): stat for match, stat in matches if not match[2]}
         return dict(sorted(found.items()))
 
+    def refuse_file(self) -> None:
+        """A store takes steps below a file of the run's name, but MinIO never lists them."""
+        backend = self.at(self.folder)[0]
+        if backend.registration.protocol in STORES and not self.children:
+            with suppress(errors.PermissionDeniedError):
+                if (stat := unprobed(backend.find, self.folder.path)) and not stat.is_directory:
+                    self.folders()  # It raises, unless steps can be seen beside the file.
+
     def listing_from(self, number: int, most: int) -> Listing:
         """Covers this step and all later ones."""
         start = self.folder.child(f"{self.step_folder(number - 1).name}~") if number else None

@@ -268,6 +268,15 @@ def test_what_a_marker_above_hides_from_listings_is_still_found(s3):
     assert version_of(tq.CheckpointManager(f"{s3.url}/run").load(1)) == 1
 
 
+@pytest.mark.parametrize("content", [b"", b"x"])
+def test_no_step_is_saved_in_a_run_that_is_a_file(s3, content):
+    s3.put("run", content)
+    with pytest.raises(tq.FailedPreconditionError, match="is a file"):
+        tq.CheckpointManager(f"{s3.url}/run").save(1, state(1))
+    with pytest.raises(tq.FailedPreconditionError):
+        tq.load(f"{s3.url}/run/step-00000001")
+
+
 def test_a_progress_callback_sees_the_usual_files_api(s3):
     def progress(done, total):
         with pytest.raises(tq.NotFoundError):
