@@ -18,7 +18,7 @@ STEP_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old)?")
 SHARED_FOLDER = "tensorquay-shared"
 SHARED_FILE = re.compile(r"[0-9]{8,200}-[0-9a-f]{16}-[0-9]+-[0-9]+\.(?:base|patch)")
 # A claim or a condemnation speaks for a process that works on this very folder, so no copy has it.
-SHARED_NOTE = re.compile(rf"(?:.*/)?{SHARED_FOLDER}/[0-9a-f]{{16}}\.(?:claim|condemned)", re.DOTALL)
+SHARED_NOTE = re.compile(rf"(?s:.*/)?{SHARED_FOLDER}/note-[0-9a-f]{{16}}\.(?:claim|condemned)")
 STEP_INDEX = "tensorquay.index.json"
 
 MANIFEST = "tensorquay.manifest.json"

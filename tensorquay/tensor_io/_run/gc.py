@@ -35,7 +35,7 @@ from tensorquay.tensor_io._run.shared_files import SharedFiles
 from tensorquay.tensor_io._run.steps import OUTAGES, Contents, Run, Step
 
 # It matches a shard, a shared file, a note, and the temporary file of each.
-_ATTEMPT = re.compile(r"\.?(?:model-|[0-9]+-)?([0-9a-f]{16})[-.]")
+_ATTEMPT = re.compile(r"\.?(?:model-|note-|[0-9]+-)?([0-9a-f]{16})[-.]")
 
 
 class Leftover(NamedTuple):

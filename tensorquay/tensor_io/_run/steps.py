@@ -136,6 +136,8 @@ class Run:
         """Every folder, or link, in the last listing."""
         self.shared_names: dict[str, frozenset[str]] = {}
         """The shared files that the index in each of those named, when it was last read."""
+        self.shared_count = 0
+        """How many files the shared folder had, when it was last listed whole."""
         self.is_in_doubt = False
         """Damage was found, so the next incremental save verifies what it builds on."""
 

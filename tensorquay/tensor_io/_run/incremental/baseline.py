@@ -61,7 +61,7 @@ class Baseline:
         condemnations = notes.notes_among(listing, notes.CONDEMNATION)
         condemned = notes.covered(self._run, condemnations, self.files)
         if condemnations:  # One may have been carried out, and withdrawn, before we read it.
-            condemned |= listing.keys() - notes.list_shared(self._run).keys()
+            condemned |= listing.keys() - notes.find_shared(self._run, self.files).keys()
         stats = {name: listing[name] for name in self.files.keys() & listing.keys()}
         whole = {name for name, stat in stats.items() if stat.size == self.files[name].size}
         usable = whole - condemned

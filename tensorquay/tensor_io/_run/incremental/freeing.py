@@ -60,8 +60,9 @@ def condemn(run: Run, names: Collection[str]) -> Condemned | None:
     """The first half of `free`. Each look must follow the last, so no earlier listing answers."""
 
     def announce() -> Condemned:
-        notes.write_note(run, note := f"{os.urandom(8).hex()}.{notes.CONDEMNATION}", names)
-        claims = notes.notes_among(notes.list_shared(run), notes.CLAIM)
+        note = notes.name_of(os.urandom(8).hex(), notes.CONDEMNATION)
+        notes.write_note(run, note, names)
+        claims = notes.notes_among(notes.find_shared(run, ()), notes.CLAIM)
         return Condemned(note, set(names) - notes.covered(run, claims, names))
 
     return survey.afresh(survey.unprobed, announce) if names else None

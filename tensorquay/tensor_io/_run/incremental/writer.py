@@ -1,7 +1,7 @@
 """Writes the files of an incremental step: its claim, its shared files, and then its index."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,14 +32,14 @@ class StepWriter(FolderWriter):
         self._claims: list[str] = []
         self._claimed: Mapping[str, FileStat] = {}
 
-    def claim(self, names: Iterable[str]) -> Mapping[str, FileStat]:
+    def claim(self, names: Collection[str]) -> Mapping[str, FileStat]:
         """Also checks the step's folder. Gives the shared folder's listing from after the claim."""
 
         def claim_and_list() -> None:
             make_folder(self._run.shared, self._options)
-            self._claims = [f"{self._commit.attempt}.{notes.CLAIM}"]
+            self._claims = [notes.name_of(self._commit.attempt, notes.CLAIM)]
             notes.write_note(self._run, self._claims[0], names)
-            self._claimed = notes.list_shared(self._run)
+            self._claimed = notes.find_shared(self._run, names)
 
         self._run.map(lambda task: task(), [self.begin, claim_and_list])
         return self._claimed
@@ -80,7 +80,7 @@ class StepWriter(FolderWriter):
         files: list[SharedFile] = []
 
         def check_files() -> None:
-            listing = notes.list_shared(self._run)
+            listing = notes.find_shared(self._run, [file.name for file in named])
             for file in named:
                 if (stat := listing.get(name := file.name)) is None or stat.size != sizes[name]:
                     raise errors.AbortedError(

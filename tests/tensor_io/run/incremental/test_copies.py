@@ -22,7 +22,7 @@ from tests.support.saves import root as root
 from tests.tensor_io.ranks.threads import outcomes
 
 SHARED, STEP_INDEX = "tensorquay-shared", "tensorquay.index.json"
-NOTES = {f"{SHARED}/{'0' * 16}.claim": b"[]", f"{SHARED}/{'1' * 16}.condemned": b"[]"}
+NOTES = {f"{SHARED}/note-{'0' * 16}.claim": b"[]", f"{SHARED}/note-{'1' * 16}.condemned": b"[]"}
 
 
 def state(number):

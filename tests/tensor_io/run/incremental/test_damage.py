@@ -220,7 +220,7 @@ BAD_NOTES = [b"", b'["00000001-', b"{}", b'"text"', b"[1]", b'["00000001-?"]', b
 def test_a_damaged_note_is_taken_to_name_every_file_until_gc(tmp_path, kind, text):
     model, run = three_steps(tmp_path, keep=1)
     before = model.shared()
-    (tmp_path / SHARED / f"{'0' * 16}.{kind}").write_bytes(text)
+    (tmp_path / SHARED / f"note-{'0' * 16}.{kind}").write_bytes(text)
     model.save(run, 4, {**STATES[4], "frozen": tensor(9)})
     assert before <= model.shared() if kind == "claim" else before.isdisjoint(model.named())
     model.check_tidy_after_gc()

@@ -104,3 +104,25 @@ def test_gc_removes_the_copy_of_a_step_that_was_replaced_and_then_its_files(tmp_
     shutil.copytree(tmp_path / "before", tmp_path / "run", dirs_exist_ok=True)
     model.check_tidy_after_gc()
     assert (model.check(), len(model.shared())) == ([1], 1)
+
+
+def test_a_save_in_a_long_run_lists_only_its_own_files_and_the_notes(s3_relay, monkeypatch):
+    monkeypatch.setattr("tensorquay.tensor_io._run.incremental.notes.PAGE", 4)
+    run, shared = (model := Model(f"{s3_relay.url}/run")).manager(), f"run/{SHARED}/"
+    for step in range(8):
+        model.save(run, step, {"frozen": tensor(0), "tuned": tensor(step + 1)})
+    frozen = min(model.shared())
+
+    def saved(step):
+        """The steps whose files the new one names."""
+        s3_relay.reset()
+        model.save(run, step, {"frozen": tensor(0), "tuned": tensor(step + 1)})
+        assert shared not in [request.query.get("prefix") for request in s3_relay.requests]
+        index = json.loads(s3_relay.get(f"run/step-{step:08}/tensorquay.index.json"))
+        return [int(name[:8]) for name, *_ in index["metadata"]["tensorquay.shared"]]
+
+    assert saved(8) == [0, 8]
+    assert s3_relay.body_bytes < 10_000  # Nothing was read back to be verified.
+    s3_relay.put(f"{shared}note-{'0' * 16}.condemned", json.dumps([frozen]).encode())
+    assert saved(9) == [9, 9]
+    assert model.check() == list(range(10))
