@@ -87,13 +87,19 @@ class HostCopy:
         digests: list[bytes] = []
         frames: list[codec.Frame] = []
         for number, chunk in enumerate(_chunks(tensor.buffers(), size)):
-            digests.append(xxh3_128_digest(chunk))
+            digest = xxh3_128_digest(chunk) if room >= 0 else None
             frame: codec.Frame = b""
-            if old is None or digests[number] != old.digests[number]:
+            if old is None or digest != old.digests[number]:
                 held = data[number * size : (number + 1) * size]
                 new = np.frombuffer(chunk, element)
                 frame = (room >= 0 and codec.encode_frame(held.view(element), new)) or held.data
                 np.copyto(held.view(element), new)
+                # If another thread has changed the chunk meanwhile, the frame does not lead to the
+                # copy, and every later patch would be wrong too.
+                digests.append(xxh3_128_digest(held.data))
+                room = room if digests[-1] == digest else -1
+            else:
+                digests.append(old.digests[number])
             frames.append(frame)
             room -= codec.TABLE_ROW.itemsize + len(frame)
         tensor.source = np.ndarray(tensor.shape, tensor.dtype, data)

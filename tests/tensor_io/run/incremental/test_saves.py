@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorquay as tq
+from tensorquay.tensor_io._formats.incremental import patches
 from tests.support import command
 from tests.support.requirements import need_module
 from tests.support.saves import PATIENCE, Gate, hooked
@@ -191,6 +192,22 @@ def test_a_background_save_has_the_values_from_before_and_shares_the_one_copy(tm
     assert [bits_of(run.load(step)) for step in (1, 2)] == [bits_of(before), bits_of(state)]
     assert sum(written_by(tmp_path, 2).values()) < 0.025 * size_of(state)
     assert sum(len(memory.pages) for memory in run._queue._spare) <= 1
+
+
+def test_a_tensor_that_another_thread_changes_during_a_save_harms_no_step(tmp_path, monkeypatch):
+    state, run = weights(1), tq.CheckpointManager(tmp_path, incremental=True)
+    encode_frame = patches.encode_frame
+
+    def disturbed(old, new):
+        frame = encode_frame(old, new)
+        state["w0"].view(np.uint16)[0, 0] ^= 1
+        return frame
+
+    for step, encode in enumerate([encode_frame, disturbed, encode_frame]):
+        monkeypatch.setattr(patches, "encode_frame", encode)
+        scatter(state, 0.01, seed=step)
+        run.save(step, state)
+        assert bits_of(run.load()) == bits_of(state)
 
 
 def test_the_save_after_a_failed_one_is_right(tmp_path):
