@@ -111,6 +111,9 @@ class RefreshPlan(ReadPlan):
     def add_held(
         self, entry: Entry, destination: Destination, ranges: tuple[range, ...] | None = None
     ) -> None:
+        if isinstance(destination, np.ndarray) and not destination.dtype.isnative:
+            self.add(entry, destination, ranges)  # Its memory is not in the stored byte order.
+            return
         for piece in entry.pieces:
             found = overlap(entry, piece, ranges or tuple(map(range, entry.shape)))
             is_chunked = isinstance(piece.checksum, ChunkedXxh3) and piece.strides is None

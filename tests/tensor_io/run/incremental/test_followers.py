@@ -122,7 +122,7 @@ def test_a_follower_may_hold_only_a_box(tmp_path, box):
     assert isinstance(box, tuple) or read < 0.03 * local.nbytes + 45_000
 
 
-def test_a_strided_or_cast_target_is_filled(tmp_path):
+def test_a_strided_cast_or_big_endian_target_is_filled(tmp_path):
     values = {"w": np.random.default_rng(0).random((512, 512)).astype(np.float16)}
     run = tq.CheckpointManager(tmp_path, incremental=True)
     run.save(0, values)
@@ -133,6 +133,8 @@ def test_a_strided_or_cast_target_is_filled(tmp_path):
     run.load(into={"w": cast}, since=0, dtype="float32")
     assert np.array_equal(strided, values["w"])
     assert np.array_equal(cast, values["w"])
+    run.load(into={"w": (swapped := np.zeros((512, 512), ">f2"))}, since=0)
+    assert np.array_equal(swapped, values["w"])
 
 
 def test_progress_ends_at_its_total(tmp_path):
