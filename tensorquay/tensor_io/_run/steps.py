@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from tensorquay.filesystems._core.backend import Backend
 from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.runtime import Options, runtime
-from tensorquay.filesystems._core.survey import FEW, Listing, afresh, surveyed, unprobed
+from tensorquay.filesystems._core.survey import FEW, PAGE, Listing, afresh, surveyed, unprobed
 from tensorquay.filesystems._folders import manifest
 from tensorquay.filesystems._folders.checkpoint_names import SHARED_FOLDER, STEP_FOLDER
 from tensorquay.filesystems._folders.manifest import Manifest
@@ -174,7 +174,7 @@ class Run:
                 if (stat := unprobed(backend.find, self.folder.path)) and not stat.is_directory:
                     self.folders()  # It raises, unless steps can be seen beside the file.
 
-    def listing_from(self, number: int, most: int) -> Listing:
+    def listing_from(self, number: int, most: int = PAGE) -> Listing:
         """Covers this step and all later ones."""
         start = self.folder.child(f"{self.step_folder(number - 1).name}~") if number else None
         return Listing(*self.at(self.folder.child("step-")), start=start, most=most)
