@@ -95,7 +95,7 @@ def _unnamed(run: Run, names: set[str], *, afresh: bool) -> set[str]:
     oldest, listings = min(written_by(name)[0] for name in names), []
     if afresh:  # On a store, a second listing shows the indexes that would be asked for next.
         known = sorted(number for number in map(_number_of, run.children) if number < oldest)
-        listings = [run.listing_from(int(min(known[-_MOST_RECHECKED:], default=0)))]
+        listings = [run.listing_from(int(min(known[-_MOST_RECHECKED:], default=0)), survey.PAGE)]
         run.map(lambda ask: ask(), [run.folders, listings[0].fetch])
     folders = sorted(set(run.children) - {SHARED_FOLDER}, key=lambda it: (_number_of(it), it))
     below = sum(_number_of(folder) < oldest for folder in folders)
