@@ -1,6 +1,7 @@
 """A manager's run of format version 1, as first released. It is never regenerated."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -28,3 +29,10 @@ def test_training_goes_on_in_a_copy_of_it(tmp_path):
     manager = tq.CheckpointManager(folder, keep=1, best_metric="loss")
     manager.save(100_000_001, state(4), metrics={"loss": 0.5})
     assert sorted(path.name for path in folder.iterdir()) == ["step-00000020", "step-100000001"]
+
+
+def test_a_manager_that_an_earlier_release_pickled_goes_on():
+    manager = pickle.loads((GOLDEN_RUN.parents[1] / "pickles-v2" / "manager.pickle").read_bytes())
+    for step in (1, 2, 3):
+        manager.save(step, state(step))
+    assert (manager.steps(), version_of(manager.load())) == ([3], 3)

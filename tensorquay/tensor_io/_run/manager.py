@@ -302,6 +302,13 @@ class CheckpointManager:
         read_step = partial(snapshot_step, self._run, self._coordinator)
         return self._resumer.read(wanted, read_step, fallback)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_history" not in state:  # An earlier release pickled it, with other private parts.
+            self._run, self._history = Run(self._run.folder, self._run.storage_options), None
+            self._upkeep = Upkeep(self._run, self._retention)
+            self._resumer = Resumer(self._run, self._coordinator)
+
     def __repr__(self) -> str:
         return f"<CheckpointManager {str(self._run.folder)!r}>"
 
