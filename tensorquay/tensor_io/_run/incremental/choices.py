@@ -19,7 +19,7 @@ _MOST_PATCH_BYTES = 0.45
 _PATCHES_FOR_FOLLOWERS = 4
 """A new base keeps this many, so that a follower that is a few steps behind need not read it."""
 _INDEX_BYTES_FOR_A_PATCH = 64  # Twice what one takes, so that patches fill half an index at most.
-_FILES_FOR_STEADY_PIECES = 128
+_FILES_FOR_STEADY_PIECES = 256
 _SMALLEST_FILE, _LARGEST_STEADY_FILE = 32 << 10, 16 << 20
 
 
