@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -21,7 +21,6 @@ from tensorquay.tensor_io._model.host_memory import pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Entry, Piece
 from tensorquay.tensor_io._model.outgoing import raw_bytes
 from tensorquay.tensor_io._model.progress import Progress
-from tensorquay.tensor_io._read.huge_pages import HugePages
 
 WIDEST_GAP = 128 << 10
 """Up to this many unwanted bytes are read to save a request."""
@@ -138,9 +137,8 @@ def fetch_spans(
         most = pinned_buffers.most_readers(2 * (os.cpu_count() or 1))
     elif bulk and backend.ops.random_access_file and backend.ops.random_access_file.readv:
         requests = _joined_evenly(requests, most)
-    with closing(HugePages(span.target for it in requests for span in it.spans)) as pages:
-        tasks = [partial(_fetch, source, request, progress, bulk, pages) for request in requests]
-        runtime.workers.run_all(tasks, most)
+    tasks = [partial(_fetch, source, request, progress, bulk) for request in requests]
+    runtime.workers.run_all(tasks, most)
 
 
 def _are_on_disk(source: Source, requests: list[Request]) -> bool:
@@ -153,9 +151,7 @@ def _are_on_disk(source: Source, requests: list[Request]) -> bool:
     return all(map(is_there, requests[1:]))
 
 
-def _fetch(
-    source: Source, request: Request, progress: Progress, bulk: bool, pages: HugePages
-) -> None:
+def _fetch(source: Source, request: Request, progress: Progress, bulk: bool) -> None:
     spans, scratch_bytes = request.spans, request.scratch_bytes
     reserved = scratch_bytes and scratch_bytes + max([span.decoded_bytes for span in spans])
     with runtime.caches.budget.reserve(reserved) if reserved else nullcontext():
@@ -178,7 +174,6 @@ def _fetch(
             received.append(data)
             position = span.offset + span.nbytes
         if request.nbytes:
-            pages.sample(max(buffers, key=len))
             source.file(request.file).readv(request.offset, buffers, bulk=bulk)
         for span, data in zip(spans, received, strict=True):
             if span.patch is not None:
