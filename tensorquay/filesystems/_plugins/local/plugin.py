@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from tensorquay._descriptors import PositionalFile, open_binary
 from tensorquay.filesystems._plugins.local import naming
-from tensorquay.filesystems._plugins.local.direct import DirectReads
 from tensorquay.filesystems._plugins.local.mapping import map_privately
 from tensorquay.filesystems._plugins.local.windows import with_posix_errors
 from tensorquay.filesystems._plugins.local.writer import LocalWriter, require_regular, sync_folder
@@ -56,7 +55,6 @@ class _Reader:
             raise
         try:
             self._file = PositionalFile(self.fd)
-            self._direct = DirectReads(self.fd)
             self.status = os.fstat(self.fd)
             require_regular(self.status)
         except BaseException:
@@ -64,13 +62,12 @@ class _Reader:
             raise
 
     def readv(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        wanted = sum(map(len, buffers))
-        done = count = self._direct.read(offset, buffers, wanted)
-        while done < wanted:
-            buffers = skip_bytes(buffers, count) if count else buffers
-            if not (count := self._file.read(offset + done, buffers)):
-                break
+        done, wanted = 0, sum(map(len, buffers))
+        while count := self._file.read(offset + done, buffers):
             done += count
+            if done == wanted:
+                break
+            buffers = skip_bytes(buffers, count)
         # Replacing the file by a rename does not affect us, but writing into it in place does.
         now = os.fstat(self.fd)
         if (now.st_mtime_ns, now.st_size) != (self.status.st_mtime_ns, self.status.st_size):
