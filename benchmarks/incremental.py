@@ -56,6 +56,13 @@ def save_and_follow(source, url, incremental):
     return Work(work)
 
 
+def load(url):
+    import ml_dtypes  # noqa: F401 - Its import would add the same to both, and flatter the ratio.
+
+    tq = _tensorquay(url)
+    return Work(lambda: tq.load(url))
+
+
 def _case(title, function, source, url, target, environment=None):
     from benchmarks.cases import OURS, Case, enter
 
@@ -108,7 +115,7 @@ def cold_load(inputs):
         run.save(step, state)
     tq.CheckpointManager(urls[PLAIN], storage_options=remote.login).save(step, state)
     entrants = {
-        label: enter("tensorquay_load", url=os.path.join(url, f"step-{step:08}"))
+        label: enter("incremental.load", url=os.path.join(url, f"step-{step:08}"))
         for label, url in urls.items()
     }
     title = f"Remote load of a step with {_LONGEST_CHAIN} patches"

@@ -1,12 +1,14 @@
 """Fetches the frames of patches that some chunks need, and applies them."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorquay.filesystems._core.cancellation import check_cancelled
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.random_access import REQUEST_BYTES
 from tensorquay.plugin_api._errors import DataLossError
@@ -14,13 +16,12 @@ from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.incremental import patches as codec
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.checksums import ChunkedXxh3
-from tensorquay.tensor_io._model.index import Array, Entry, Patch, Piece
-from tensorquay.tensor_io._model.outgoing import batches
+from tensorquay.tensor_io._model.index import Entry, Patch, Piece
+from tensorquay.tensor_io._model.outgoing import batches, raw_bytes
 from tensorquay.tensor_io._model.progress import Progress
-from tensorquay.tensor_io._read.spans import Request, Span, fetch_spans, merge_spans
+from tensorquay.tensor_io._read.spans import Request, Span, fetch_spans, finish_span, merge_spans
 
 _WIDEST_GAP = 16 << 10  # Frames are small, so a wider gap would dwarf them.
-_REQUEST_BYTES = REQUEST_BYTES // 4  # A step's patches are few bytes, and still need connections.
 
 
 class Wanted(NamedTuple):
@@ -45,6 +46,8 @@ class Frames:
 
     def __init__(self, source: Source, wanted: Mapping[Piece, Wanted]) -> None:
         self._source, self._wanted = source, wanted
+        # Patching is many short calls. Several threads would only hand the interpreter to and fro.
+        self._one_at_a_time = threading.Lock()
         self._planned: defaultdict[Location, list[Span]] = defaultdict(list)
         self._frames: defaultdict[Piece, defaultdict[int, list[tuple[Patch, memoryview, int]]]]
         self._frames = defaultdict(partial(defaultdict, list))
@@ -53,10 +56,10 @@ class Frames:
             count = len(piece.digests) // 8
             for patch in patches:
                 # A patch that is wanted whole needs no request for its table alone.
-                table_bytes = count * codec.TABLE_ROW.itemsize
+                table_bytes = count * codec.TABLE_ROW.size
                 is_whole = len(chunks) == count or patch.nbytes <= _WIDEST_GAP
                 start = self._plan(piece, patch, 0, patch.nbytes if is_whole else table_bytes)
-                starts.append((piece, patch, np.frombuffer(start, codec.TABLE_ROW, count), start))
+                starts.append((piece, patch, start[:table_bytes], start))
         self._fetch()
         for piece, patch, table, start in starts:
             self._find_frames(piece, patch, table, start)
@@ -66,37 +69,40 @@ class Frames:
         """Patches the chunks in `data`, which starts at the byte `begin` of the piece."""
         size, frames = chunk_size_of(piece), self._frames[piece]
         element = codec.element_type(self._wanted[piece].entry.dtype, size)
-        for at in range(0, len(data), size):
-            chunk = np.frombuffer(data[at : at + size], element)
-            for patch, frame, checksum in frames.get((begin + at) // size, ()):
-                if self._source.verify and codec.frame_checksum(frame) != checksum:
-                    raise self._damaged(piece, patch)
-                if frame:
-                    codec.apply_frame(frame, chunk, patch.file)
+        with self._one_at_a_time:
+            for at in range(0, len(data), size):
+                own = frames.get((begin + at) // size, [])
+                for patch, frame, checksum in own if self._source.verify else ():
+                    if codec.frame_checksum(frame) != checksum:
+                        raise self._damaged(piece, patch)
+                chunk = np.frombuffer(data[at : at + size], element)
+                codec.apply_frames(((frame, patch.file) for patch, frame, _ in own), chunk)
 
-    def _find_frames(self, piece: Piece, patch: Patch, table: Array, start: memoryview) -> None:
-        ends = (table.nbytes + np.cumsum(table["length"], dtype=np.int64)).tolist()
-        if ends and ends[-1] != patch.nbytes:
+    def _find_frames(
+        self, piece: Piece, patch: Patch, table: memoryview, start: memoryview
+    ) -> None:
+        rows, end = list(codec.TABLE_ROW.iter_unpack(table)), len(table)
+        if end + sum([length for length, _ in rows]) != patch.nbytes:
             raise self._damaged(piece, patch)
-        rows, frames = table.tolist(), self._frames[piece]
-        for number in self._wanted[piece].chunks:
-            (length, checksum), end = rows[number], ends[number]
-            frame = start[end - length : end]
-            if len(frame) != length:
-                frame = self._plan(piece, patch, end - length, length)
-            frames[number].append((patch, frame, checksum))
+        frames, wanted = self._frames[piece], self._wanted[piece].chunks
+        for number, (length, checksum) in enumerate(rows):
+            begin, end = end, end + length
+            if number in wanted:
+                if len(frame := start[begin:end]) != length:
+                    frame = self._plan(piece, patch, begin, length)
+                frames[number].append((patch, frame, checksum))
 
     def _plan(self, piece: Piece, patch: Patch, begin: int, nbytes: int) -> memoryview:
         """Gives the memory that the next `_fetch` fills."""
         target, entry = np.empty(nbytes, np.uint8).data, self._wanted[piece].entry
-        for at in range(0, nbytes, _REQUEST_BYTES):
-            part = target[at : at + _REQUEST_BYTES]
+        for at in range(0, nbytes, REQUEST_BYTES):
+            part = target[at : at + REQUEST_BYTES]
             span = Span(patch.offset + begin + at, len(part), entry, piece, None, part)
             self._planned[patch.file].append(span)
         return target
 
     def _fetch(self) -> None:
-        requests = merge_spans(self._planned, _REQUEST_BYTES, _WIDEST_GAP)
+        requests = merge_spans(self._planned, REQUEST_BYTES, _WIDEST_GAP)
         self._planned.clear()
         fetch_spans(self._source, requests, Progress(), bulk=True)
 
@@ -117,24 +123,40 @@ class _Weighed(NamedTuple):
     """About those of the frames that it needs."""
 
 
-def with_patches(source: Source, requests: list[Request]) -> Iterator[list[Request]]:
-    """Yields the requests in batches, each once its spans can patch themselves on arrival."""
+def fetch_patched(
+    source: Source, requests: list[Request], fetch: Callable[[list[Request]], None]
+) -> None:
+    """Has `fetch` make the requests, in batches whose frames fit in the budget."""
     most_bytes = runtime.settings.io.max_buffer_bytes // 2
     for batch in batches((_Weighed(it, _frame_bytes(it.spans)) for it in requests), most_bytes):
-        spans = [span for it in batch for span in it.request.spans if span.piece.patches]
-        wanted: dict[Piece, Wanted] = {}
-        for span in spans:
-            piece, begin = span.piece, span.offset - span.piece.offset
-            chunks = wanted.setdefault(piece, Wanted(span.entry, set(), piece.patches)).chunks
-            chunks.update(chunks_in(piece, begin, begin + span.nbytes))
-        frames = Frames(source, wanted)
-        for span in spans:
-            span.patch = partial(frames.apply, span.piece, span.offset - span.piece.offset)
-            span.check = span.check if source.verify else None
-        yield [it.request for it in batch]
-        for span in spans:
-            span.patch = None
-        del frames
+        _fetch_batch(source, [it.request for it in batch], fetch)
+
+
+def _fetch_batch(
+    source: Source, requests: list[Request], fetch: Callable[[list[Request]], None]
+) -> None:
+    spans = [span for request in requests for span in request.spans if span.piece.patches]
+    checks = [span.check if source.verify else None for span in spans]
+    wanted: dict[Piece, Wanted] = {}
+    for span in spans:
+        piece, begin = span.piece, span.offset - span.piece.offset
+        chunks = wanted.setdefault(piece, Wanted(span.entry, set(), piece.patches)).chunks
+        chunks.update(chunks_in(piece, begin, begin + span.nbytes))
+        span.check = None
+    # Bytes in their final place can wait for their frames, but those in scratch memory cannot.
+    can_wait = all(span.target is not None for span in spans)
+    tasks: list[Callable[[], Any]] = [partial(Frames, source, wanted)]
+    frames = runtime.workers.run_all(tasks + [partial(fetch, requests)] * can_wait)[0]
+    for span, check in zip(spans, checks, strict=True):
+        span.patch = partial(frames.apply, span.piece, span.offset - span.piece.offset)
+        span.check = check
+    if not can_wait:
+        fetch(requests)
+    for span in spans:
+        if can_wait and (data := span.target) is not None:
+            check_cancelled()
+            finish_span(source, span, data if isinstance(data, memoryview) else raw_bytes(data))
+        span.patch = None  # The caller keeps the spans, and must not keep the frames.
 
 
 def _frame_bytes(spans: Iterable[Span]) -> int:

@@ -19,7 +19,7 @@ from tensorquay.tensor_io._model.layout import Window, c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import raw_bytes, view_of
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.partitions import PartitionChecks
-from tensorquay.tensor_io._read.patching import with_patches
+from tensorquay.tensor_io._read.patching import fetch_patched
 from tensorquay.tensor_io._read.points import POINT_GAP, Points, deliver_decoded, point_runs
 from tensorquay.tensor_io._read.sharing import share_overlaps
 from tensorquay.tensor_io._read.spans import WIDEST_GAP, Span, SpanCrcs, fetch_spans, merge_spans
@@ -182,9 +182,12 @@ class ReadPlan:
             self._source.file(file)._cache().note_widening(chunk, *counts)
         progress = progress or Progress()
         progress.expect(sum(request.nbytes for request in requests))
-        source = self._source
-        for batch in with_patches(source, requests) if source.has_patches else [requests]:
-            fetch_spans(source, batch, progress, bulk=bulk, looked_up=self._looked_up_bytes)
+        source, looked_up = self._source, self._looked_up_bytes
+        fetch = partial(fetch_spans, source, progress=progress, bulk=bulk, looked_up=looked_up)
+        if source.has_patches:
+            fetch_patched(source, requests, fetch)
+        else:
+            fetch(requests)
         for crcs in self._crcs:
             crcs.check(self._source)
         self._source.verified_pieces.update(self._crc_pieces)

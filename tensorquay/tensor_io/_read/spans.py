@@ -176,17 +176,22 @@ def _fetch(source: Source, request: Request, progress: Progress, bulk: bool) -> 
         if request.nbytes:
             source.file(request.file).readv(request.offset, buffers, bulk=bulk)
         for span, data in zip(spans, received, strict=True):
-            if span.patch is not None:
-                span.patch(data)
-            if span.check is not None and not _passes(span, data):
-                raise _mismatch(source, span.entry, span.piece)
-            if span.deliver is not None:
-                try:
-                    span.deliver(data)
-                except REFUSALS:  # A decoder has checks of its own.
-                    _distrust(source, span.piece)
-                    raise
+            finish_span(source, span, data)
     progress.advance(request.nbytes)
+
+
+def finish_span(source: Source, span: Span, data: memoryview) -> None:
+    """Patches, checks and delivers the bytes that have arrived for a span."""
+    if span.patch is not None:
+        span.patch(data)
+    if span.check is not None and not _passes(span, data):
+        raise _mismatch(source, span.entry, span.piece)
+    if span.deliver is not None:
+        try:
+            span.deliver(data)
+        except REFUSALS:  # A decoder has checks of its own.
+            _distrust(source, span.piece)
+            raise
 
 
 def _passes(span: Span, data: memoryview) -> bool:

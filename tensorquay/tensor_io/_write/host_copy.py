@@ -101,7 +101,7 @@ class HostCopy:
             else:
                 digests.append(old.digests[number])
             frames.append(frame)
-            room -= codec.TABLE_ROW.itemsize + len(frame)
+            room -= codec.TABLE_ROW.size + len(frame)
         tensor.source = np.ndarray(tensor.shape, tensor.dtype, data)
         copy = Copy(data, digests, xxh3_128_hexdigest(b"".join(digests)))
         if old is None or room < 0 or old.hash == copy.hash:

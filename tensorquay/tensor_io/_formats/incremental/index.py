@@ -103,7 +103,7 @@ def parse_entries(
         patches = []
         for at, (file, offset, nbytes) in enumerate(rows):
             require_inside(file, offset, nbytes, at >= applied)
-            if nbytes < len(piece.digests) // 8 * TABLE_ROW.itemsize:
+            if nbytes < len(piece.digests) // 8 * TABLE_ROW.size:
                 raise ValueError("a patch is shorter than its table")
             patches.append(Patch(locations[file], offset, nbytes, steps[file]))
         piece.chain = Chain(content_hash, first_step, tuple(patches), applied)

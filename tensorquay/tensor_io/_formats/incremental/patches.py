@@ -5,7 +5,8 @@ other is Zstandard data: the gaps between the changed elements and their XORs, s
 """
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +18,8 @@ from tensorquay.tensor_io._model.index import Array
 
 Frame: TypeAlias = bytes | memoryview
 
-TABLE_ROW = np.dtype([("length", "<u4"), ("checksum", "<u4")])
+TABLE_ROW = struct.Struct("<II")
+"""A frame's length and checksum."""
 
 _GAP = np.dtype("<u4")
 _SAMPLES = 64
@@ -47,21 +49,52 @@ def encode_frame(old: Array, new: Array) -> bytes | None:
     return frame if len(frame) < new.nbytes else None
 
 
-def apply_frame(frame: Frame, chunk: Array, file: Location) -> None:
-    """Changes a chunk of `element_type` in place."""
+def apply_frames(frames: Iterable[tuple[Frame, Location]], chunk: Array) -> None:
+    """Changes a chunk of `element_type` in place. Each frame comes with its file."""
     import cramjam
 
-    if len(frame) == chunk.nbytes:
-        chunk[:] = np.frombuffer(frame, chunk.dtype)
-        return
-    row = _row_type(chunk.dtype)
-    by_byte = np.empty(len(chunk) * row.itemsize, np.uint8)
-    try:
-        size = cramjam.zstd.decompress_into(frame, by_byte.data)
-        rows = np.frombuffer(by_byte[:size].reshape(row.itemsize, -1).T.tobytes(), row)
-        chunk[np.cumsum(rows["gap"], dtype=np.int64) + np.arange(len(rows))] ^= rows["xor"]
-    except (cramjam.DecompressionError, ValueError, IndexError) as cause:
-        raise DataLossError(f"a patch is invalid ({cause})", url=str(file)) from cause
+    width = _GAP.itemsize + chunk.itemsize
+    most = len(chunk) * width
+    scratch, used = np.empty(2 * most, np.uint8), 0
+    waiting: list[tuple[Array, Location]] = []
+    for frame, file in frames:
+        if len(frame) == chunk.nbytes:
+            chunk[:], waiting, used = np.frombuffer(frame, chunk.dtype), [], 0
+        elif frame:
+            try:
+                size = cramjam.zstd.decompress_into(frame, scratch.data[used : used + most])
+                waiting.append((scratch[used : used + size].reshape(width, -1), file))
+            except (cramjam.DecompressionError, ValueError) as cause:
+                raise DataLossError(f"a patch is invalid ({cause})", url=str(file)) from cause
+            if (used := used + size) > most:
+                _apply_planes(waiting, chunk)
+                waiting, used = [], 0
+    if waiting:
+        _apply_planes(waiting, chunk)
+
+
+def _apply_planes(frames: Sequence[tuple[Array, Location]], chunk: Array) -> None:
+    """Decodes the frames together, since NumPy's cost for each call outweighs a frame's work."""
+    planes = np.concatenate([planes for planes, _ in frames], axis=1)
+    steps = _joined(planes[: _GAP.itemsize], _GAP).astype(np.int64) + 1
+    ends, xors = np.cumsum(steps), _joined(planes[_GAP.itemsize :], chunk.dtype)
+    start = 0
+    for own, file in frames:
+        stop = start + own.shape[1]
+        positions = ends[start:stop] - (ends.item(start - 1) + 1 if start else 1)
+        try:
+            chunk[positions] = chunk.take(positions) ^ xors[start:stop]
+        except IndexError as cause:
+            raise DataLossError(f"a patch is invalid ({cause})", url=str(file)) from cause
+        start = stop
+
+
+def _joined(planes: Array, dtype: np.dtype[Any]) -> Array:
+    """The integers whose bytes are the columns of `planes`."""
+    values = np.empty((planes.shape[1], dtype.itemsize), np.uint8)
+    for number, plane in enumerate(planes):
+        values[:, number] = plane
+    return values.view(dtype).reshape(-1)
 
 
 def _row_type(element: np.dtype[Any]) -> np.dtype[Any]:
@@ -74,8 +107,8 @@ def frame_checksum(frame: Frame) -> int:
 
 
 def encode_table(frames: Sequence[Frame]) -> bytes:
-    return np.array([(len(frame), frame_checksum(frame)) for frame in frames], TABLE_ROW).tobytes()
+    return b"".join([TABLE_ROW.pack(len(frame), frame_checksum(frame)) for frame in frames])
 
 
 def patch_size(frames: Sequence[Frame]) -> int:
-    return len(frames) * TABLE_ROW.itemsize + sum(map(len, frames))
+    return len(frames) * TABLE_ROW.size + sum(map(len, frames))
