@@ -293,7 +293,12 @@ CASES = {
     "remote-incremental-everything": partial(incremental.everything_changed, is_remote=True),
     "remote-incremental-follow": partial(incremental.followed, is_capped=False),
     "remote-incremental-follow-capped": partial(incremental.followed, is_capped=True),
-    "remote-incremental-load": incremental.cold_load,
+    "remote-incremental-load-first": partial(
+        incremental.cold_load, last=12, chain="12 patches on the first base"
+    ),
+    "remote-incremental-load": partial(
+        incremental.cold_load, last=31, chain="18 patches on a later base"
+    ),
     "local-small-load": local_small_load,
     "local-small-save": local_small_save,
     "remote-small-load": remote_small_load,

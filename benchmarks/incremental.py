@@ -7,7 +7,6 @@ from benchmarks.contenders import Work, _tensorquay
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PLAIN = "a plain run"
-_LONGEST_CHAIN = 16
 
 
 def _change(state, share, seed):
@@ -101,16 +100,16 @@ def followed(inputs, is_capped):
     return _case(title, "save_and_follow", _source(), f"s3://{BUCKET}/run", target, environment)
 
 
-def cold_load(inputs):
-    """Of the worst step: the first, small files, and the longest chain of patches."""
+def cold_load(inputs, last, chain):
+    """Of a step just before a new base, which is the slowest to load."""
     import tensorquay as tq
     from benchmarks.cases import OURS, Case, Ratio, enter
     from benchmarks.remote import BUCKET
 
     remote, state = inputs.remote(False), tq.load(_source())
-    urls = {OURS: f"s3://{BUCKET}/chain", PLAIN: f"s3://{BUCKET}/plain"}
+    urls = {OURS: f"s3://{BUCKET}/chain-{last}", PLAIN: f"s3://{BUCKET}/plain-{last}"}
     run = tq.CheckpointManager(urls[OURS], keep=1, incremental=True, storage_options=remote.login)
-    for step in range(_LONGEST_CHAIN + 1):
+    for step in range(last + 1):
         _change(state, 0.01, step)
         run.save(step, state)
     tq.CheckpointManager(urls[PLAIN], storage_options=remote.login).save(step, state)
@@ -118,5 +117,5 @@ def cold_load(inputs):
         label: enter("incremental.load", url=os.path.join(url, f"step-{step:08}"))
         for label, url in urls.items()
     }
-    title = f"Remote load of a step with {_LONGEST_CHAIN} patches"
+    title = f"Remote load of a step with {chain}"
     return Case(title, entrants, [Ratio(PLAIN, 3)], None, remote.environment)

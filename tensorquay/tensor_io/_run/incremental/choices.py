@@ -13,7 +13,10 @@ from tensorquay.tensor_io._model.outgoing import batches
 from tensorquay.tensor_io._ranks.planning import PlannedPiece, bits_of, spread
 from tensorquay.tensor_io._run.incremental.baseline import PieceId
 
-_MOST_PATCHES = 16
+_MOST_PATCHES = 18
+_MOST_PATCHES_ON_SMALL_FILES = 12
+"""A first save writes many small files. They cost a load time, and leave less for patches."""
+_FEW_FILES = 16
 _MOST_PATCH_BYTES = 0.45
 """Of a piece's size. With the index, a load then reads less than 1.5 times a plain step's bytes."""
 _PATCHES_FOR_FOLLOWERS = 4
@@ -99,12 +102,15 @@ def note_company(choice: Choice, old: Piece | None, last_attempt: str | None) ->
         choice.company = "changing"
 
 
-def bound_chains(choices: Sequence[Choice]) -> None:
+def bound_chains(choices: Sequence[Choice], file_sizes: Mapping[str, int]) -> None:
     most = min(_MOST_PATCHES, INDEX_BYTES.most // (_INDEX_BYTES_FOR_A_PATCH * len(choices) + 1))
+    small = min(sum(choice.nbytes for choice in choices) // _FEW_FILES, _LARGEST_STEADY_FILE)
     for choice in choices:
         if choice.old is not None and choice.patch_bytes:
             sizes = [*(patch.nbytes for patch in choice.old.patches), choice.patch_bytes]
-            if len(sizes) > most or sum(sizes) > _MOST_PATCH_BYTES * choice.nbytes:
+            is_small = file_sizes[choice.old.file.name] < small
+            limit = min(most, _MOST_PATCHES_ON_SMALL_FILES) if is_small else most
+            if len(sizes) > limit or sum(sizes) > _MOST_PATCH_BYTES * choice.nbytes:
                 choice.is_whole, choice.company = True, "patched"
 
 

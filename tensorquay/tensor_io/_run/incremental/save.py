@@ -128,7 +128,7 @@ class IncrementalSave(JointSave):
             choices.note_company(
                 choice, old.get(choice.key), baseline.attempt if baseline else None
             )
-        choices.bound_chains(self._choices)
+        choices.bound_chains(self._choices, self._sizes)
         if self._history.frees_files:
             choices.bound_waste(self._choices, self._sizes)
         self._layout = Layout(self._number, self._step_writer.name_file, self.target.max_shard_size)
