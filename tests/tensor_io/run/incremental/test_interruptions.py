@@ -143,7 +143,7 @@ def test_a_fault_leaves_the_steps_from_before_or_after(tmp_path, action, fault):
 
 
 @pytest.mark.parametrize("fault", [death, *[lost_reply] * IS_THOROUGH])
-@pytest.mark.parametrize("action", OUTCOMES if IS_THOROUGH else ["collect"])
+@pytest.mark.parametrize("action", OUTCOMES)
 def test_so_it_does_on_s3(s3, action, fault):
     check_fault(s3.url, action, fault, CHANGES)
 
