@@ -89,11 +89,13 @@ class Group:
                 if parts and entry in parts:
                     name = names.get(entry, entry.name)
                     for box, destination in self.allocate_boxes(entry, casts, name).items():
+                        plan.pages.note_allocated(destination)
                         plan.add(entry, destination, box)
                 elif mapped and (view := mapped.view(entry, dtype, plan)) is not None:
                     filled[entry] = view
                 else:
                     filled[entry] = made = allocate(entry, dtype, device)
+                    plan.pages.note_allocated(made)
                     plan.add(
                         entry, casts.into(names[entry], entry, made, dtype) if dtype_for else made
                     )

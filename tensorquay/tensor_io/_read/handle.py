@@ -113,6 +113,7 @@ class TensorHandle:
         empty = stand_ins.empty_to_hand_out if for_user else np.empty
         result = empty(selection.shape, self._entry.dtype)
         plan = ReadPlan(self._source)
+        plan.pages.note_allocated(result)
         plan.add(self._entry, selection.in_stored_order(result), selection.ranges)
         plan.run(bulk=bulk)
         return result

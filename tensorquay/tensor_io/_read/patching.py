@@ -19,6 +19,7 @@ from tensorquay.tensor_io._model.checksums import ChunkedXxh3
 from tensorquay.tensor_io._model.index import Entry, Patch, Piece
 from tensorquay.tensor_io._model.outgoing import batches, raw_bytes
 from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._read.pages import Pages
 from tensorquay.tensor_io._read.spans import Request, Span, fetch_spans, finish_span, merge_spans
 
 _WIDEST_GAP = 16 << 10  # Frames are small, so a wider gap would dwarf them.
@@ -104,7 +105,7 @@ class Frames:
     def _fetch(self) -> None:
         requests = merge_spans(self._planned, REQUEST_BYTES, _WIDEST_GAP)
         self._planned.clear()
-        fetch_spans(self._source, requests, Progress(), bulk=True)
+        fetch_spans(self._source, requests, Progress(), Pages(), bulk=True)
 
     def _damaged(self, piece: Piece, patch: Patch) -> DataLossError:
         self._source.file(patch.file).discard(patch.offset, patch.nbytes)

@@ -18,6 +18,7 @@ from tensorquay.tensor_io._model.index import Array, Entry, Piece
 from tensorquay.tensor_io._model.layout import Window, c_strides, overlap
 from tensorquay.tensor_io._model.outgoing import raw_bytes, view_of
 from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._read.pages import Pages
 from tensorquay.tensor_io._read.partitions import PartitionChecks
 from tensorquay.tensor_io._read.patching import fetch_patched
 from tensorquay.tensor_io._read.points import POINT_GAP, Points, deliver_decoded, point_runs
@@ -50,6 +51,7 @@ class ReadPlan:
     def __init__(self, source: Source) -> None:
         self.widest_gap = WIDEST_GAP
         """`run` fetches spans in one request if they are at most this many bytes apart."""
+        self.pages = Pages()
         self._source = source
         self._verify = source.verify
         budget = runtime.settings.io.max_buffer_bytes
@@ -183,7 +185,9 @@ class ReadPlan:
         progress = progress or Progress()
         progress.expect(sum(request.nbytes for request in requests))
         source, looked_up = self._source, self._looked_up_bytes
-        fetch = partial(fetch_spans, source, progress=progress, bulk=bulk, looked_up=looked_up)
+        fetch = partial(
+            fetch_spans, source, progress=progress, pages=self.pages, bulk=bulk, looked_up=looked_up
+        )
         if source.has_patches:
             fetch_patched(source, requests, fetch)
         else:

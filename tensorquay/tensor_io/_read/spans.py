@@ -10,6 +10,7 @@ from operator import attrgetter
 import numpy as np
 from xxhash import xxh3_64_digest
 
+from tensorquay.filesystems._core.cancellation import check_cancelled
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.plugin_api._errors import DataLossError
 from tensorquay.plugin_api._location import Location
@@ -21,6 +22,7 @@ from tensorquay.tensor_io._model.host_memory import pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Entry, Piece
 from tensorquay.tensor_io._model.outgoing import raw_bytes
 from tensorquay.tensor_io._model.progress import Progress
+from tensorquay.tensor_io._read.pages import SMALLEST_POPULATED, Pages
 
 WIDEST_GAP = 128 << 10
 """Up to this many unwanted bytes are read to save a request."""
@@ -113,11 +115,19 @@ def _joined_evenly(requests: list[Request], concurrency: int) -> list[Request]:
         else:
             joined.append(request)
         last_place = place
+    if len(joined) <= concurrency:  # They are sent one by one, and the longest would end last.
+        joined.sort(key=attrgetter("nbytes"), reverse=True)
     return joined
 
 
 def fetch_spans(
-    source: Source, requests: list[Request], progress: Progress, *, bulk: bool, looked_up: int = 0
+    source: Source,
+    requests: list[Request],
+    progress: Progress,
+    pages: Pages,
+    *,
+    bulk: bool,
+    looked_up: int = 0,
 ) -> None:
     """`looked_up` is the size of the rows that the requests are for, if they are a look-up."""
     if not requests:
@@ -132,13 +142,33 @@ def fetch_spans(
     bulk = bulk or touched > most_cached
     progress.expect(asked)
     backend, most = source.file(first).backend, runtime.settings.io.max_concurrency
-    if backend.capabilities.local or (bulk and _are_on_disk(source, requests)):
+    is_local = backend.capabilities.local or (bulk and _are_on_disk(source, requests))
+    if is_local:
         # Each core has a thread to run while another waits.
         most = pinned_buffers.most_readers(2 * (os.cpu_count() or 1))
     elif bulk and backend.ops.random_access_file and backend.ops.random_access_file.readv:
         requests = _joined_evenly(requests, most)
-    tasks = [partial(_fetch, source, request, progress, bulk) for request in requests]
-    runtime.workers.run_all(tasks, most)
+
+    def fetch(request: Request) -> None:
+        if bulk and is_local:
+            _populate(pages, [request])
+        _fetch(source, request, progress, bulk)
+
+    def fetch_all() -> None:
+        runtime.workers.run_all([partial(fetch, request) for request in requests], most)
+
+    if bulk and not is_local:  # No request waits for its pages, which come during the round trip.
+        runtime.workers.run_all([fetch_all, lambda: _populate(pages, requests)])
+    else:
+        fetch_all()
+
+
+def _populate(pages: Pages, requests: list[Request]) -> None:
+    for request in requests:
+        check_cancelled()
+        for span in request.spans:
+            if span.nbytes >= SMALLEST_POPULATED and (target := span.target) is not None:
+                pages.populate(target if isinstance(target, memoryview) else raw_bytes(target))
 
 
 def _are_on_disk(source: Source, requests: list[Request]) -> bool:
