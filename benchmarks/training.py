@@ -75,13 +75,17 @@ def _training_step():
 
 
 def _time_lost(saver):
+    import torch
+
     step = _training_step()
 
     def steps_until(is_over):
-        count = 0
+        count, threads = 0, torch.get_num_threads()
+        torch.set_num_threads(1)  # Or torch's idle threads spin on every other core.
         while not is_over():
             step()
             count += 1
+        torch.set_num_threads(threads)
         return count
 
     def usual_step():
