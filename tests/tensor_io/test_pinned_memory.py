@@ -91,6 +91,12 @@ def test_each_byte_moves_once_each_way_through_pinned_memory(tmp_path, device, s
     assert_equal(loaded, state)
 
 
+def test_one_file_on_a_store_moves_each_byte_once(s3, device, state):
+    tq.save(url := f"{s3.url}/one.safetensors", state)
+    assert device.moved() == (size_of(state), 0)
+    assert_equal(tq.load(url, verify=True), state)
+
+
 def test_a_file_is_the_same_however_its_header_is_written(tmp_path, device, state, monkeypatch):
     tq.save(tmp_path / "once.safetensors", state)
     device.moved()

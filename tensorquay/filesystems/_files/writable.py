@@ -13,13 +13,17 @@ from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.plugin_api import _warnings as warnings
 from tensorquay.plugin_api._buffers import byte_view
 from tensorquay.plugin_api._errors import Error, FailedPreconditionError, InvalidArgumentError
-from tensorquay.plugin_api._handles import WriteHandle
+from tensorquay.plugin_api._handles import Call, WriteHandle
 from tensorquay.plugin_api._location import Url
 from tensorquay.plugin_api._tables import WriteOptions
 
 
 class Overwriting(ABC):
     """A built-in plugin's writer that can go back in its unpublished file."""
+
+    def hold_start(self, nbytes: int) -> bool:
+        """Comes before the first append. Gives False if so many bytes cannot be replaced later."""
+        return True
 
     @abstractmethod
     def overwrite_start(self, data: bytes) -> bool:
@@ -50,11 +54,13 @@ class WritableFile(AbortedOnError):
         """Adds all of a bytes-like object, which the caller may reuse afterwards."""
         self._run(lambda: self._handle.append(byte_view(data)))
 
-    def _overwrite_start(self, data: bytes) -> bool:
-        """Replaces the first bytes. Gives False if the storage cannot: plugins only append."""
-        self._check_usable()
+    def _overwriting(self, nbytes: int) -> Overwriting | None:
+        """What can replace the first `nbytes` of this empty file. Users' plugins only append."""
         writer = self._handle._handle
-        return isinstance(writer, Overwriting) and writer.overwrite_start(data)
+        if not isinstance(writer, Overwriting):
+            return None
+        call = Call("writable_file.append", self._handle.path, 0, 0)
+        return writer if self._backend.invoke(call, lambda: writer.hold_start(nbytes)) else None
 
     def tell(self) -> int:
         self._check_usable()

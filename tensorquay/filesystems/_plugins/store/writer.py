@@ -20,8 +20,10 @@ from tensorquay.filesystems._core.cancellation import (
     run_cleanup,
 )
 from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.filesystems._files.writable import Overwriting
 from tensorquay.filesystems._plugins.store.parts import PartLimits
 from tensorquay.plugin_api import _errors as errors
+from tensorquay.plugin_api._buffers import Scatter
 from tensorquay.plugin_api._tables import PluginContext
 
 ID_KEY = "tensorquay"
@@ -30,6 +32,7 @@ ID_KEY = "tensorquay"
 _POLL_SECONDS = 0.05
 _STOPPING_SECONDS = 15.0
 _EMPTY = memoryview(b"")
+_PARTS_BESIDE_HELD = 4  # Holding parts back must leave the budget room for this many others.
 
 
 @dataclass
@@ -112,7 +115,7 @@ def abandon(context: PluginContext, upload: Upload) -> None:
         contextvars.Context().run(run_cleanup, partial(send_request, context, upload.abort))
 
 
-class StoreWriter:
+class StoreWriter(Overwriting):
     """A part is sent once a byte follows it, so that `close` always has the last one."""
 
     def __init__(self, upload: Upload, size_hint: int | None, context: PluginContext) -> None:
@@ -129,6 +132,9 @@ class StoreWriter:
         self._needs_abort = False
         self._lock = threading.RLock()  # Unlike the condition, safe to enter under Ctrl-C.
         self._changed = threading.Condition(self._lock)
+        self._held_bytes = 0
+        self._held: list[Part] = []
+        """The parts with those first bytes, which are sent last so that they can be replaced."""
         self._queued: deque[Part] = deque()
         self._sending: dict[int, Part] = {}
         self._receipts: dict[int, Any] = {}
@@ -148,6 +154,22 @@ class StoreWriter:
                     break
             raise
 
+    def hold_start(self, nbytes: int) -> bool:
+        assert self._size_hint is not None
+        if self._size_hint > self._first_size:
+            if nbytes + _PARTS_BESIDE_HELD * self._first_size > self._context.max_buffer_bytes:
+                return False
+            self._start()  # Only then is it known whether parts may come in any order.
+            if self._upload.limits.sequential:
+                return False
+        self._held_bytes = nbytes
+        return True
+
+    def overwrite_start(self, data: bytes) -> bool:
+        buffers = [*(part.data for part in self._held), self._buffer[: self._filled]]
+        Scatter(buffers).write(memoryview(data))
+        return True
+
     def close(self) -> None:
         if not self._parts:
             data = self._buffer[: self._filled]
@@ -155,6 +177,9 @@ class StoreWriter:
             return
         if not self._upload.limits.sequential:
             self._submit_buffer()
+        while self._held:
+            self._queue(self._held[-1])
+            self._held.pop()
         last = Part(self._parts + 1, self._offset, self._buffer[: self._filled])
         self._wait(lambda: not self._unfinished())
         receipts = [receipt for _, receipt in sorted(self._receipts.items())]
@@ -165,6 +190,8 @@ class StoreWriter:
         self._stop_sending()
         self._buffer = _EMPTY
         self._budget.release(self._reservation)
+        while self._held:
+            self._budget.release(self._held.pop().reservation)
         with self._lock:
             # A part that lands after the abort could stay stored. The wait has a limit because a
             # destructor may have brought us here on a thread that those parts need.
@@ -181,7 +208,7 @@ class StoreWriter:
             return 0
         # The end of the data is copied, so that parts stay in flight after `append` returns.
         copied_end = min(self._most_in_flight() * size, self._context.max_buffer_bytes)
-        if not self._filled and len(data) - size > copied_end:
+        if not self._filled and len(data) - size > copied_end and not self._is_holding():
             self._submit(data[:size], Reservation(0))
             return size
         count = min(len(data), size - self._filled)
@@ -217,15 +244,25 @@ class StoreWriter:
     def _submit(self, data: memoryview, reservation: Reservation) -> None:
         if self._parts == self._upload.limits.most_parts:
             raise self._upload.limits.too_large()
-        if not self._parts:
-            send_request(self._context, self._upload.start)
-            self._needs_abort = True
+        self._start()
         self._wait(lambda: len(self._unfinished()) < self._most_in_flight())
         self._parts += 1
-        with self._lock:
-            self._queued.append(Part(self._parts, self._offset, data, reservation))
+        part = Part(self._parts, self._offset, data, reservation)
+        (self._held.append if self._is_holding() else self._queue)(part)
         self._buffer, self._filled, self._reservation = _EMPTY, 0, Reservation(0)
         self._offset += len(data)
+
+    def _is_holding(self) -> bool:
+        return self._offset < self._held_bytes
+
+    def _start(self) -> None:
+        if not self._needs_abort:
+            send_request(self._context, self._upload.start)
+            self._needs_abort = True
+
+    def _queue(self, part: Part) -> None:
+        with self._lock:
+            self._queued.append(part)
         runtime.workers.submit(partial(contextvars.Context().run, self._send_next))
 
     def _send_next(self) -> None:

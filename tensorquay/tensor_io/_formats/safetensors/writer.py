@@ -9,6 +9,7 @@ from functools import partial
 from json.encoder import encode_basestring
 from typing import Any
 
+from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._core.survey import unprobed
 from tensorquay.filesystems._files.writable import WritableFile, open_writable
@@ -103,12 +104,15 @@ def write_file(job: WriteJob) -> None:
         return layout.SIGNED_START + layout.text_checksum(signed).encode() + signed
 
     write, advance = partial(_write, job.location, job.storage_options), job.advance
-    if job.location.scheme == LOCAL and any(callable(it.source) for it in ordered):
+    backend, digests = runtime.backend(job.location.scheme, job.storage_options), bytearray()
+    may_go_back = job.location.scheme == LOCAL or backend.registration.protocol in STORES
+    if may_go_back and any(callable(it.source) for it in ordered):
         # Fetch each value only once, and fill in the header's checksums afterwards.
         blank = header_with(bytes(sum(checksum.digest_size(it.nbytes) for it in ordered)))
-        hashed = _hashed(ordered, checksum, digests := bytearray())
+        hashed = _hashed(ordered, checksum, digests)
         if write(blank, ordered, hashed, advance, lambda: header_with(digests)):
             return
+    if digests:  # The storage refused only at the end, when all progress had been reported.
         header, advance = header_with(digests), lambda nbytes: None
     else:
         header = header_with(_digests_in_parallel(ordered, checksum))
@@ -174,10 +178,13 @@ def _write(
     size = 8 + len(header) + sum(tensor.nbytes for tensor in tensors)
     length = len(header).to_bytes(8, "little")
     with open_file(location.url, size_hint=size, storage_options=storage_options) as file:
+        if final_header and (start := file._overwriting(8 + len(header))) is None:
+            file.abort()
+            return 0
         file.append(length + header)
         ahead = any(type(tensor.source) is DeviceSource for tensor in tensors)
         append_gathered(file, buffers, advance, ahead=ahead)
-        if final_header and not file._overwrite_start(length + final_header()):
+        if final_header and start and not start.overwrite_start(length + final_header()):
             file.abort()
             return 0
     return size
