@@ -12,6 +12,7 @@ from tensorquay.tensor_io._api.matching import Matcher, Mismatches
 from tensorquay.tensor_io._api.optimizers import shard_optimizers
 from tensorquay.tensor_io._api.renaming import Rename, renamer
 from tensorquay.tensor_io._formats.folder.index import PIECES_INDEX_NAME
+from tensorquay.tensor_io._formats.incremental import INCREMENTAL
 from tensorquay.tensor_io._frameworks import Placement
 from tensorquay.tensor_io._model.index import FlatTree
 from tensorquay.tensor_io._model.names import Names
@@ -163,8 +164,9 @@ def load(
                 mapped=MappedFiles(source, verify=bool(verify)) if mmap else None,
                 progress=reporter,
                 ranks=operation if operation.world_size > 1 else None,
-                # Bypass the block cache for boxes: its blocks would hold other ranks' rows too.
-                bulk=into is not None and bool(targets.divided),
+                # The cache's blocks would also hold other ranks' rows, or tensors of other steps.
+                bulk=(into is not None and bool(targets.divided))
+                or (names is None and checkpoint.format == INCREMENTAL.name),
             )
             checkpoint._check_partitions()
             operation.barrier()

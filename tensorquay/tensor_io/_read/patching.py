@@ -22,7 +22,7 @@ from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.pages import Pages
 from tensorquay.tensor_io._read.spans import Request, Span, fetch_spans, finish_span, merge_spans
 
-_WIDEST_GAP = 16 << 10  # Frames are small, so a wider gap would dwarf them.
+WIDEST_FRAME_GAP = 16 << 10  # Frames are small, so a wider gap would dwarf them.
 
 
 class Wanted(NamedTuple):
@@ -58,7 +58,7 @@ class Frames:
             for patch in patches:
                 # A patch that is wanted whole needs no request for its table alone.
                 table_bytes = count * codec.TABLE_ROW.size
-                is_whole = len(chunks) == count or patch.nbytes <= _WIDEST_GAP
+                is_whole = len(chunks) == count or patch.nbytes <= WIDEST_FRAME_GAP
                 start = self._plan(piece, patch, 0, patch.nbytes if is_whole else table_bytes)
                 starts.append((piece, patch, start[:table_bytes], start))
         self._fetch()
@@ -103,7 +103,7 @@ class Frames:
         return target
 
     def _fetch(self) -> None:
-        requests = merge_spans(self._planned, REQUEST_BYTES, _WIDEST_GAP)
+        requests = merge_spans(self._planned, REQUEST_BYTES, WIDEST_FRAME_GAP)
         self._planned.clear()
         fetch_spans(self._source, requests, Progress(), Pages(), bulk=True)
 

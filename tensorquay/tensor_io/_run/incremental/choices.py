@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from tensorquay.plugin_api._location import Location
@@ -11,14 +12,16 @@ from tensorquay.tensor_io._model.index import Chain, Patch, Piece
 from tensorquay.tensor_io._model.limits import INDEX_BYTES
 from tensorquay.tensor_io._model.outgoing import batches
 from tensorquay.tensor_io._ranks.planning import PlannedPiece, bits_of, spread
+from tensorquay.tensor_io._read.patching import WIDEST_FRAME_GAP
+from tensorquay.tensor_io._read.spans import WIDEST_GAP
 from tensorquay.tensor_io._run.incremental.baseline import PieceId
 
 _MOST_PATCHES = 18
 _MOST_PATCHES_ON_SMALL_FILES = 12
 """A first save writes many small files. They cost a load time, and leave less for patches."""
 _FEW_FILES = 16
-_MOST_PATCH_BYTES = 0.45
-"""Of a piece's size. With the index, a load then reads less than 1.5 times a plain step's bytes."""
+_MOST_EXTRA_BYTES = 0.45
+"""What a load may read beyond the values, as a share of them. The index has the rest up to half."""
 _PATCHES_FOR_FOLLOWERS = 4
 """A new base keeps this many, so that a follower that is a few steps behind need not read it."""
 _INDEX_BYTES_FOR_A_PATCH = 64  # Twice what one takes, so that patches fill half an index at most.
@@ -110,7 +113,7 @@ def bound_chains(choices: Sequence[Choice], file_sizes: Mapping[str, int]) -> No
             sizes = [*(patch.nbytes for patch in choice.old.patches), choice.patch_bytes]
             is_small = file_sizes[choice.old.file.name] < small
             limit = min(most, _MOST_PATCHES_ON_SMALL_FILES) if is_small else most
-            if len(sizes) > limit or sum(sizes) > _MOST_PATCH_BYTES * choice.nbytes:
+            if len(sizes) > limit or sum(sizes) > _MOST_EXTRA_BYTES * choice.nbytes:
                 choice.is_whole, choice.company = True, "patched"
 
 
@@ -136,6 +139,39 @@ def _places(choice: Choice) -> Iterable[tuple[str, int]]:
     assert old is not None
     patches = old.chain.patches if old.chain else ()
     return [(old.file.name, old.nbytes), *((it.file.name, it.nbytes) for it in patches)]
+
+
+def bound_reading(choices: Sequence[Choice]) -> None:
+    """Stores the worst pieces anew, while a load would read too much beyond the values."""
+    most = _MOST_EXTRA_BYTES * sum(choice.nbytes for choice in choices)
+    while True:  # A piece that goes widens the gaps beside it.
+        extra = _extra_bytes([choice for choice in choices if not choice.is_whole])
+        worst = [it for it, nbytes in extra.items() if nbytes > _MOST_EXTRA_BYTES * it.nbytes]
+        if not worst or sum(extra.values()) <= most:
+            return
+        for choice in worst:
+            choice.is_whole = True
+
+
+def _extra_bytes(staying: Sequence[Choice]) -> dict[Choice, float]:
+    """Each piece's patches, and its share of the dead bytes that a load reads to save requests."""
+    extra: dict[Choice, float] = {}
+    reads: defaultdict[tuple[str, int], list[tuple[int, int, Choice]]] = defaultdict(list)
+    for choice in staying:
+        old = choice.old
+        assert old is not None
+        extra[choice] = choice.patch_bytes + sum(patch.nbytes for patch in old.patches)
+        reads[old.file.name, WIDEST_GAP].append((old.offset, old.nbytes, choice))
+        for patch in old.patches:
+            reads[patch.file.name, WIDEST_FRAME_GAP].append((patch.offset, patch.nbytes, choice))
+    for (_, widest), spans in reads.items():
+        spans.sort(key=lambda it: it[:2])
+        gaps = (after - at - nbytes for (at, nbytes, _), (after, _, _) in pairwise(spans))
+        if dead := sum(gap for gap in gaps if 0 < gap <= widest):
+            users = max(sum(choice.nbytes for *_, choice in spans), 1)
+            for *_, choice in spans:
+                extra[choice] += dead * choice.nbytes / users
+    return extra
 
 
 class _Item(NamedTuple):
@@ -181,7 +217,8 @@ class Layout:
         for group, items in groups.items():
             for batch in batches(items, steady if group == "steady" else self._largest):
                 file, offset = self._name_file(rank, "patch" if group == "patch" else "base"), 0
-                batch.sort(key=lambda item: -bits_of(item.choice.key.dtype))  # This aligns them.
+                # Patches that only followers read come last, and wide types first to align them.
+                batch.sort(key=lambda it: (it.choice.is_whole, -bits_of(it.choice.key.dtype)))
                 for choice, _, nbytes in batch:
                     if group == "patch":
                         choice.patch = Patch(file, offset, nbytes, self._step)

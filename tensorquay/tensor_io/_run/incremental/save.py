@@ -131,6 +131,7 @@ class IncrementalSave(JointSave):
         choices.bound_chains(self._choices, self._sizes)
         if self._history.frees_files:
             choices.bound_waste(self._choices, self._sizes)
+        choices.bound_reading(self._choices)
         self._layout = Layout(self._number, self._step_writer.name_file, self.target.max_shard_size)
         for rank, files in enumerate(self._layout.assign(self._choices, len(ranks))):
             self._send(f"{key}/{rank}", {"files": files})

@@ -76,6 +76,54 @@ def test_chains_are_bounded_and_new_bases_are_rare(tmp_path, share, most_mean):
     assert bits_of(run.load()) == bits_of(state)
 
 
+def freezing(state, step):
+    """Every tensor is replaced at first. Then they freeze in turns, each between changing ones."""
+    fresh = weights(len(state), state["w0"].shape, seed=step + 1)
+    state |= {name: it for n, (name, it) in enumerate(fresh.items()) if n % 4 >= step - 2}
+
+
+def patching_unevenly(state, step):
+    """The large patches die young, between small ones that stay."""
+    for share, start in ((0.001, 0), (0.1, 1)):
+        scatter(dict(list(state.items())[start::2]), share, seed=step)
+
+
+@pytest.mark.parametrize(
+    ("change", "count", "shape", "keep"),
+    [
+        (freezing, 16, (256, 512), None),  # Its gaps are wide, but within the cache's blocks.
+        (freezing, 48, (32, 64), None),
+        (freezing, 48, (32, 64), 3),
+        (patching_unevenly, 48, (32, 64), None),
+    ],
+)
+def test_a_load_reads_few_bytes_of_replaced_tensors(tmp_path, keep, change, count, shape):
+    state = weights(count, shape)
+    tq.register_fsspec("cached", "dir", path=str(tmp_path), target_protocol="file")
+    run = tq.CheckpointManager("cached://run", keep=keep, incremental=True)
+    for step in range(13):
+        change(state, step)
+        run.save(step, state)
+        index = tmp_path / "run" / f"step-{step:08}" / "tensorquay.index.json"
+        assert bytes_read(run.load) <= 1.45 * size_of(state) + index.stat().st_size
+    assert bits_of(run.load()) == bits_of(state)
+
+
+def test_equal_tensors_of_the_smallest_files_size_each_get_a_file(tmp_path):
+    tq.CheckpointManager(tmp_path, incremental=True).save(0, weights(300, (64, 256)))
+    assert list(shared_sizes(tmp_path).values()) == [32 << 10] * 300
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_chunk_whose_patches_together_outnumber_its_elements_is_right(tmp_path, verify):
+    state, run = weights(1, (2048, 1024)), tq.CheckpointManager(tmp_path, incremental=True)
+    for step in range(18):
+        scatter({"first chunk": state["w0"][:128]}, 0.15, seed=step)
+        run.save(step, state)
+    assert sum(name.endswith(".patch") for name in shared_sizes(tmp_path)) == 17
+    assert bits_of(run.load(verify=verify)) == bits_of(state)
+
+
 def test_bases_in_many_small_files_are_renewed_sooner_and_into_one(tmp_path):
     state, run = weights(20, (128, 128)), tq.CheckpointManager(tmp_path, incremental=True)
     for step in range(33):
