@@ -66,11 +66,18 @@ def test_only_slow_huge_pages_are_given_up(url, state, advice, monkeypatch, seco
         assert (array.flags.owndata, array.flags.writeable) == (True, True)
 
 
-def test_the_callers_arrays_keep_their_huge_pages(url, state, advice, monkeypatch):
+def test_the_callers_arrays_are_populated_only_just_before_a_local_read(
+    url, state, advice, monkeypatch
+):
     take(monkeypatch, SLOW)
     tq.load(url, into=(targets := {name: np.empty_like(it) for name, it in state.items()}))
-    assert {kind for *_, kind in advice} == {POPULATE}
+    assert {kind for *_, kind in advice} == (set() if "://" in url else {POPULATE})
     assert all(np.array_equal(targets[name], state[name]) for name in state)
+
+
+def test_a_remote_load_populates_what_it_casts_into(s3, advice):
+    tq.save(url := f"{s3.url}/model.safetensors", {"w": np.ones(5 * MIB, np.float32)})
+    assert advised(advice, POPULATE, tq.load(url, dtype="float16")) == {"w": 10}
 
 
 def test_one_stall_does_not_outweigh_earlier_gains(advice, monkeypatch):

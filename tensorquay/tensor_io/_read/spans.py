@@ -10,7 +10,6 @@ from operator import attrgetter
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from tensorquay.filesystems._core.cancellation import check_cancelled
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.plugin_api._errors import DataLossError
 from tensorquay.plugin_api._location import Location
@@ -115,7 +114,7 @@ def _joined_evenly(requests: list[Request], concurrency: int) -> list[Request]:
         else:
             joined.append(request)
         last_place = place
-    if len(joined) <= concurrency:  # They are sent one by one, and the longest would end last.
+    if len(joined) <= concurrency:  # Start the longest first, or it would end last.
         joined.sort(key=attrgetter("nbytes"), reverse=True)
     return joined
 
@@ -150,25 +149,19 @@ def fetch_spans(
         requests = _joined_evenly(requests, most)
 
     def fetch(request: Request) -> None:
-        if bulk and is_local:
-            _populate(pages, [request])
+        for span in request.spans if bulk and is_local else ():
+            if span.nbytes >= SMALLEST_POPULATED and (target := span.target) is not None:
+                pages.populate(target if isinstance(target, memoryview) else raw_bytes(target))
         _fetch(source, request, progress, bulk)
 
     def fetch_all() -> None:
         runtime.workers.run_all([partial(fetch, request) for request in requests], most)
 
-    if bulk and not is_local:  # No request waits for its pages, which come during the round trip.
-        runtime.workers.run_all([fetch_all, lambda: _populate(pages, requests)])
+    # A lone request stays on this thread, where Ctrl-C can interrupt any plugin.
+    if bulk and not is_local and min(len(requests), most) > 1:
+        runtime.workers.run_all([fetch_all, pages.populate_allocated])  # During the round trips.
     else:
         fetch_all()
-
-
-def _populate(pages: Pages, requests: list[Request]) -> None:
-    for request in requests:
-        check_cancelled()
-        for span in request.spans:
-            if span.nbytes >= SMALLEST_POPULATED and (target := span.target) is not None:
-                pages.populate(target if isinstance(target, memoryview) else raw_bytes(target))
 
 
 def _are_on_disk(source: Source, requests: list[Request]) -> bool:

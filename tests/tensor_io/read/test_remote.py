@@ -1,9 +1,14 @@
 """What loads cost, counted at the server."""
 
+import threading
+
 import numpy as np
 import pytest
 
 import tensorquay as tq
+from tensorquay.filesystems._core.runtime import runtime
+from tensorquay.tensor_io._read import spans
+from tests.support.saves import hooked
 from tests.support.states import assert_same, random_array
 
 
@@ -54,6 +59,25 @@ def test_requests_that_need_no_scratch_memory_are_joined(s3_relay, model, dtype,
     expected = {name: array.astype(dtype or "float32") for name, array in model.items()}
     assert_same(tq.load(url, dtype=dtype), expected)
     assert len(s3_relay.requests) in requests
+
+
+def test_the_longest_request_starts_first(s3, monkeypatch):
+    state = {name: np.ones(mib << 20, "uint8") for name, mib in zip("abc", (5, 7, 6), strict=True)}
+    tq.save(s3.url, state, max_shard_size="7MiB")
+    started, fetch = [], spans._fetch
+    monkeypatch.setattr(runtime.workers, "run_all", lambda tasks, *_: [it() for it in tasks])
+    monkeypatch.setattr(spans, "_fetch", lambda *it: (started.append(it[1].nbytes), fetch(*it)))
+    assert_same(tq.load(s3.url), state)
+    assert started == [7 << 20, 6 << 20, 5 << 20]
+
+
+def test_with_one_connection_a_load_reads_on_the_callers_thread(s3, model):
+    """There, Ctrl-C can interrupt any plugin."""
+    tq.save(url := f"{s3.url}/model.safetensors", model)
+    tq.configure(io={"max_concurrency": 1})
+    threads = set()
+    tq.load(hooked(url, lambda _, proceed: (threads.add(threading.current_thread()), proceed())[1]))
+    assert threads == {threading.current_thread()}
 
 
 def test_a_load_from_the_disk_tier_fetches_only_missing_blocks(s3_relay, model, tmp_path):
