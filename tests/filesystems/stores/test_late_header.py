@@ -40,6 +40,23 @@ def test_each_value_is_fetched_and_sent_once(store, tmp_path, nbytes, header_byt
     assert sum(it.sent_bytes for it in store.requests) < path.stat().st_size + (1 << 16)
 
 
+def test_a_header_that_could_be_sent_without_a_copy_is_held_too(s3_relay, tmp_path):
+    tq.configure(io={"max_concurrency": 1})
+    path = source_file(tmp_path, MIB, {"notes": "x" * 17 * MIB})
+    with tq.open_checkpoint(path) as checkpoint:
+        tq.save(f"{s3_relay.url}/one.safetensors", checkpoint)
+    assert s3_relay.get("one.safetensors") == path.read_bytes()
+
+
+def test_all_writers_together_hold_back_at_most_a_quarter_of_the_budget(s3):
+    tq.configure(io={"max_buffer_bytes": 100 * MIB})
+    files = [tq.open_writable(f"{s3.url}/{n}", size_hint=20 * MIB) for n in range(5)]
+    assert [file._overwriting(100) is not None for file in files] == [True] * 3 + [False] * 2
+    for file in files:
+        file.abort()
+    assert (runtime.caches.budget.used, s3.unfinished_uploads()) == (0, [])
+
+
 def test_a_small_budget_holds_no_part_back(store, tmp_path):
     tq.configure(io={"max_buffer_bytes": 16 * MIB})
     assert passes_to_save(store, source_file(tmp_path, 11 * MIB)) == 2

@@ -32,7 +32,6 @@ ID_KEY = "tensorquay"
 _POLL_SECONDS = 0.05
 _STOPPING_SECONDS = 15.0
 _EMPTY = memoryview(b"")
-_PARTS_BESIDE_HELD = 4  # Holding parts back must leave the budget room for this many others.
 
 
 @dataclass
@@ -157,7 +156,9 @@ class StoreWriter(Overwriting):
     def hold_start(self, nbytes: int) -> bool:
         assert self._size_hint is not None
         if self._size_hint > self._first_size:
-            if nbytes + _PARTS_BESIDE_HELD * self._first_size > self._context.max_buffer_bytes:
+            # Nobody waits for a held part, so those of all writers must stay a small share.
+            self._grow_buffer(self._first_size)
+            if self._budget.used + nbytes > self._budget.limit // 4:
                 return False
             self._start()  # Only then is it known whether parts may come in any order.
             if self._upload.limits.sequential:

@@ -178,7 +178,8 @@ def _write(
     size = 8 + len(header) + sum(tensor.nbytes for tensor in tensors)
     length = len(header).to_bytes(8, "little")
     with open_file(location.url, size_hint=size, storage_options=storage_options) as file:
-        if final_header and (start := file._overwriting(8 + len(header))) is None:
+        start = file._overwriting(8 + len(header)) if final_header else None
+        if final_header and start is None:
             file.abort()
             return 0
         file.append(length + header)
