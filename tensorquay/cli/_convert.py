@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import tensorquay
-from tensorquay.cli._output import format_size, json_option, say, say_json
+from tensorquay.cli._output import format_count, format_size, json_option, say, say_json
 from tensorquay.cli._tensor_options import (
     dequantize_option,
     exclude_option,
@@ -102,8 +102,8 @@ def convert(
         say_json({field: getattr(report, field) for field in fields})
     else:
         read = format_size(report.bytes_read)
-        files = f", with {len(report.files):,} other file(s)" if report.files else ""
+        files = f", with {format_count(len(report.files), 'other file')}" if report.files else ""
         say(
-            f"wrote {report.tensors:,} tensors ({read} read) to {report.url} "
+            f"wrote {format_count(report.tensors, 'tensor')} ({read} read) to {report.url} "
             f"as {report.format}{files}"
         )

@@ -2,7 +2,7 @@
 
 import click
 
-from tensorquay.cli._output import json_option, say, say_json
+from tensorquay.cli._output import format_count, json_option, say, say_json
 from tensorquay.cli._tensor_options import (
     dequantize_option,
     exclude_option,
@@ -78,4 +78,5 @@ def _describe(difference: compare.Difference) -> str:
     largest = "" if details["largest"] is None else f", by up to {details['largest']:.6g}"
     relative = details.get("relative")
     change = "" if relative is None else f"; relative change {relative:.3g}"
-    return f"{details['count']:,} of {details['of']:,} elements differ{largest}{change}"
+    share = f"{details['count']:,} of {format_count(details['of'], 'element')}"
+    return f"{share} {'differs' if details['of'] == 1 else 'differ'}{largest}{change}"

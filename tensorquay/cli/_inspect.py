@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tensorquay.cli._output import format_size, json_option, say, say_json, say_table
+from tensorquay.cli._output import format_count, format_size, json_option, say, say_json, say_table
 from tensorquay.cli._tensor_options import (
     dequantize_option,
     exclude_option,
@@ -100,7 +100,8 @@ def _print_totals(report: dict[str, Any]) -> None:
     note = f" ({unreadable:,} unreadable)" if unreadable else ""
     say()
     say(
-        f"{totals['tensors']:,} tensors{note}, {totals['elements']:,} elements, "
+        f"{format_count(totals['tensors'], 'tensor')}{note}, "
+        f"{format_count(totals['elements'], 'element')}, "
         f"{format_size(totals['bytes'])}; {report['format']}, "
         f"{'with' if report['checksums'] else 'without'} checksums"
     )

@@ -48,6 +48,11 @@ def say_table(
         click.echo("  ".join(padded).rstrip())
 
 
+def format_count(count: int, noun: str) -> str:
+    """The number with a noun that takes an s in the plural: "1 tensor", "1,200 tensors"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if nbytes < 1024 or unit == "TiB":

@@ -11,7 +11,7 @@ from tensorquay.cache._tuning import tuner
 from tensorquay.cache._tuning.chunks import ChunkAdvice, advise_chunk
 from tensorquay.cache._tuning.trace import Widening, read_trace
 from tensorquay.cache._tuning.tuner import Outcome
-from tensorquay.cli._output import format_size, json_option, say, say_json, say_table
+from tensorquay.cli._output import format_count, format_size, json_option, say, say_json, say_table
 from tensorquay.config import load_settings, parse_duration, parse_size
 from tensorquay.config._settings import BLOCK_SIZE
 from tensorquay.config._values import format_size as exact_size
@@ -83,9 +83,11 @@ def tune(
         }
         say_json(summary | results | others)
         return
-    say(f"{len(reads):,} reads of {format_size(asked)} from {files:,} file(s)")
+    workload = f"{format_count(len(reads), 'read')} of {format_size(asked)}"
+    say(f"{workload} from {format_count(files, 'file')}")
     if not complete:
-        say(f"Only the first {most:,} events are replayed; --events raises that.")
+        replayed = "event is" if most == 1 else f"{most:,} events are"
+        say(f"Only the first {replayed} replayed; --events raises that.")
     say()
     _say_table(outcomes)
     say()
@@ -100,7 +102,8 @@ def tune(
         say()
     for label, outcome in (("Now", now), ("With the settings below", advice)):
         fetched = format_size(outcome.fetched_bytes)
-        say(f"# {label}: {outcome.requests:,} requests, {fetched}, {outcome.seconds:.2f} s")
+        requests = format_count(outcome.requests, "request")
+        say(f"# {label}: {requests}, {fetched}, {outcome.seconds:.2f} s")
     click.echo(_toml(advice), nl=False)
 
 

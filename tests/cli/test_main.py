@@ -11,6 +11,7 @@ import termios
 from contextlib import suppress
 from subprocess import PIPE
 
+import numpy as np
 import pytest
 
 import tensorquay as tq
@@ -34,6 +35,18 @@ def test_an_error_is_one_line_on_standard_error():
     assert (result.exit_code, result.stdout) == (2, "")
     assert result.stderr.startswith("tensorquay: error: ")
     assert len(result.stderr.splitlines()) == 1
+
+
+def test_one_tensor_and_one_element_are_counted_in_the_singular(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    tq.save(first, {"w": np.ones(1)})
+    tq.save(second, {"w": np.zeros(1)})
+    (first / "config.json").write_text("{}")
+    assert "\n1 tensor, 1 element, " in run("inspect", first).stdout
+    assert run("diff", first, second).stdout.startswith("w: 1 of 1 element differs, ")
+    converted = run("convert", first, tmp_path / "third", "--with-files").stdout
+    assert converted.startswith("wrote 1 tensor (")
+    assert converted.endswith(", with 1 other file\n")
 
 
 def test_a_broken_pipe_ends_the_command_quietly(tmp_path):

@@ -23,7 +23,7 @@ def tune(tmp_path):
 
 def test_it_prints_a_table_a_chart_and_the_settings_to_use(tune):
     summary, table, chart, settings = tune().stdout.split("\n\n")
-    assert summary == "120 reads of 11.7 KiB from 1 file(s)"
+    assert summary == "120 reads of 11.7 KiB from 1 file"
     rows = [" ".join(row.split()) for row in table.splitlines()]
     assert rows[:3] == [
         "BLOCK CAPACITY HIT RATE REQUESTS FETCHED WAITING",
@@ -100,3 +100,9 @@ def test_a_bad_flag_is_named(tune, flag):
     result = tune(flag)
     assert result.exit_code == 2
     assert flag.partition("=")[0] in result.stderr
+
+
+def test_one_read_and_one_request_are_counted_in_the_singular(tune):
+    printed = tune("--events", "1").stdout
+    assert printed.startswith("1 read of 100 B from 1 file\nOnly the first event is replayed;")
+    assert "# Now: 1 request, " in printed
