@@ -8,7 +8,6 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.tensor_io._read import spans
-from tests.support.saves import hooked
 from tests.support.states import assert_same, random_array
 
 
@@ -71,13 +70,23 @@ def test_the_longest_request_starts_first(s3, monkeypatch):
     assert started == [7 << 20, 6 << 20, 5 << 20]
 
 
-def test_with_one_connection_a_load_reads_on_the_callers_thread(s3, model):
+def test_a_lone_bulk_request_is_made_on_the_callers_thread(s3, monkeypatch):
     """There, Ctrl-C can interrupt any plugin."""
-    tq.save(url := f"{s3.url}/model.safetensors", model)
-    tq.configure(io={"max_concurrency": 1})
-    threads = set()
-    tq.load(hooked(url, lambda _, proceed: (threads.add(threading.current_thread()), proceed())[1]))
-    assert threads == {threading.current_thread()}
+    (run := tq.CheckpointManager(s3.url, incremental=True)).save(0, {"w": np.ones(1 << 16)})
+    seen, fetch = [], spans._fetch
+
+    def noting(source, request, progress, bulk):
+        seen.append((threading.current_thread(), bulk))
+        fetch(source, request, progress, bulk)
+
+    def outrunning_the_caller(job, **_):
+        (worker := threading.Thread(target=job)).start()
+        worker.join()
+
+    monkeypatch.setattr(spans, "_fetch", noting)
+    monkeypatch.setattr(runtime.workers, "submit", outrunning_the_caller)
+    run.load()
+    assert seen == [(threading.current_thread(), True)]
 
 
 def test_a_load_from_the_disk_tier_fetches_only_missing_blocks(s3_relay, model, tmp_path):

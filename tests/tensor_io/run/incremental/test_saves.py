@@ -109,6 +109,26 @@ def test_a_load_reads_few_bytes_of_replaced_tensors(tmp_path, keep, change, coun
     assert bits_of(run.load()) == bits_of(state)
 
 
+def test_tensors_among_replaced_ones_stay_while_the_whole_load_is_within_its_bound(tmp_path):
+    small, run = weights(8, (32, 64)), tq.CheckpointManager(tmp_path, incremental=True)
+    run.save(0, state := small | {"large": weights(1)["w0"]})
+    replaced = dict(list(weights(8, (32, 64), seed=1).items())[1::2])
+    run.save(1, state | replaced)
+    assert sum(written_by(tmp_path, 1).values()) == size_of(replaced)
+
+
+def test_the_gaps_that_renewed_tensors_leave_count_too(tmp_path):
+    state, run = weights(8, (32, 64)), tq.CheckpointManager(tmp_path, incremental=True)
+    run.save(0, state)
+    state["w3"] = weights(1, (32, 64), seed=1)["w0"]
+    state["w4"] = weights(1, (32, 64), seed=2)["w0"]
+    for step in range(1, 10):  # These pass the bound first, and then lie dead between the others.
+        scatter({name: state[name] for name in ("w1", "w2", "w5", "w6")}, 0.03, seed=step)
+        run.save(step, state)
+        index = tmp_path / f"step-{step:08}" / "tensorquay.index.json"
+        assert bytes_read(run.load) <= 1.45 * size_of(state) + index.stat().st_size
+
+
 def test_equal_tensors_of_the_smallest_files_size_each_get_a_file(tmp_path):
     tq.CheckpointManager(tmp_path, incremental=True).save(0, weights(300, (64, 256)))
     assert list(shared_sizes(tmp_path).values()) == [32 << 10] * 300
