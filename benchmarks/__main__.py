@@ -32,8 +32,8 @@ def measure(entrant, environment, touched_bytes):
         text=True,
         timeout=900,
     )
-    if finished.returncode:
-        sys.exit(f"{entrant.function} failed:\n{finished.stderr[-3000:]}")
+    if status := finished.returncode:
+        sys.exit(f"{entrant.function} failed with status {status}:\n{finished.stderr[-3000:]}")
     return json.loads(finished.stdout.splitlines()[-1])
 
 
@@ -42,8 +42,7 @@ def run_case(case, options, inputs):
     for turn in range(0 if case.warms_up else 1, 1 + options.rounds):
         labels = list(case.entrants)  # Each gets a turn at following each kind of neighbour.
         for label in random.Random(turn).sample(labels, len(labels)):
-            Path(inputs.path("output.safetensors")).unlink(missing_ok=True)
-            os.sync()
+            inputs.drop_outputs()
             run = measure(
                 case.entrants[label], case.environment, case.touched_bytes * options.touch_memory
             )

@@ -18,6 +18,7 @@ _RAM_DISK = "/dev/shm"
 class Inputs:
     def __init__(self, folder: Path, model: str, cleanup: ExitStack):
         self.folder, self.model, self._cleanup = folder, model, cleanup
+        self._remotes = []
         for name in ("weights", "small_tensors", "tensorflow", "remote", "uploaded"):
             setattr(self, name, cache(getattr(self, name)))
 
@@ -53,7 +54,15 @@ class Inputs:
         has_room = os.path.isdir(_RAM_DISK) and shutil.disk_usage(_RAM_DISK).free > 8 << 30
         folder = TemporaryDirectory(prefix="minio-", dir=_RAM_DISK if has_room else self.folder)
         storage = remote_storage(Path(self._cleanup.enter_context(folder)), tls=tls)
-        return self._cleanup.enter_context(storage)
+        self._remotes.append(self._cleanup.enter_context(storage))
+        return self._remotes[-1]
+
+    def drop_outputs(self):
+        """Frees what the last contender wrote or deleted, so that the next does not pay for it."""
+        Path(self.path("output.safetensors")).unlink(missing_ok=True)
+        for remote in self._remotes:
+            remote.empty_trash()
+        os.sync()
 
     def uploaded(self, path, tls):
         self.remote(tls).client.upload_file(path, BUCKET, Path(path).name)

@@ -23,6 +23,12 @@ class Remote:
     """What leads a client through the slow link."""
     capped_environment: dict
     """The same, through a link whose connections share one cap."""
+    data_folder: Path
+
+    def empty_trash(self):
+        """MinIO keeps deleted objects for minutes, in which the cases would fill a RAM disk."""
+        for deleted in self.data_folder.glob(".minio.sys/tmp/.trash/*"):
+            shutil.rmtree(deleted, ignore_errors=True)
 
     @property
     def login(self):
@@ -101,4 +107,4 @@ def remote_storage(folder: Path, *, tls: bool):
         if tls:
             environment |= {"AWS_CA_BUNDLE": authority, "SSL_CERT_FILE": authority}
         capped = environment | {"AWS_ENDPOINT_URL": f"{scheme}://127.0.0.1:{capped_port}"}
-        yield Remote(client, environment, capped)
+        yield Remote(client, environment, capped, folder / "data")
