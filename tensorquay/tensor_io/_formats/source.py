@@ -9,6 +9,7 @@ from functools import partial
 from typing import IO, TypeVar
 
 from tensorquay.filesystems._core.backend import Backend
+from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.runtime import Options, runtime
 from tensorquay.filesystems._core.survey import Listing, afresh, surveyed
 from tensorquay.filesystems._files.internal import InternalFile, open_internal
@@ -74,6 +75,8 @@ class Source:
         if self._closed:
             raise errors.InvalidArgumentError("the checkpoint is closed", url=str(location))
         file = self._files.get(location) or self._open(location)
+        if file.backend.registration.protocol in STORES:
+            return file  # It holds no descriptor, and opening it again would take a request.
         self._recent.pop(location, None)
         self._recent[location] = None
         if len(self._recent) > _MOST_OPEN_FILES:

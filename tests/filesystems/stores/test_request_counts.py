@@ -9,10 +9,12 @@ import pytest
 import tensorquay as tq
 from tensorquay.filesystems._core import survey
 from tensorquay.filesystems._plugins.store import lookups
+from tensorquay.tensor_io._formats import source
 from tensorquay.tensor_io._run import upkeep
 from tests.support import command
 from tests.support.mirrors import MANIFEST, put
 from tests.support.saves import PATIENCE, state, version_of
+from tests.support.states import assert_same
 from tests.tensor_io.ranks import threads
 
 SHARED = "tensorquay-shared"
@@ -46,6 +48,17 @@ def test_only_the_looks_for_manifests_grow_with_a_folders_depth(store, depth):
     assert cost(store, lambda: tq.load(url)) == (5, 0)
     assert cost(store, lambda: tq.save(url, megabyte)) == (7, depth)
     assert cost(store, lambda: tq.load(url)) == (5, 0)
+
+
+@pytest.mark.parametrize("store", ["s3", "gcs", "azure"], indirect=True)
+def test_the_limit_on_open_files_costs_a_store_no_request(store, monkeypatch):
+    tq.configure(cache={"max_bytes": 0})
+    tensors = {str(n): np.full(2, n) for n in range(6)}
+    tq.save(url := f"{store.url}/model", tensors, max_shard_size=1)
+    tq.load(url)
+    unlimited = cost(store, lambda: tq.load(url))
+    monkeypatch.setattr(source, "_MOST_OPEN_FILES", 2)
+    assert cost(store, lambda: assert_same(tq.load(url), tensors)) == unlimited
 
 
 def test_a_missing_checkpoint_is_soon_known_to_be_missing(s3_relay):
