@@ -226,7 +226,7 @@ class CheckpointManager:
             self._queue.drain()
             rewinding.rewind(self._run, number, operation)
         if self._history is not None:
-            self._history.last = None
+            self._history.forget_last()
 
     def load(
         self,

@@ -1,9 +1,11 @@
 """The one host copy of an incremental run's state, and what a new state changes in it.
 
 The comparison happens as the copy is brought up to date, so the old values need no second copy,
-and a background save writes from this one.
+and a background save writes from this one. A tensor that is plainly too changed for a patch needs
+no comparison, so a blocking save copies it while it is already writing.
 """
 
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -25,6 +27,8 @@ _LARGEST_PATCH = 0.25
 _ROW_BYTES = 32  # What a patch adds to the index.
 _SMALLEST_MAPPING = 1 << 20
 _LONGEST_SHORT_INPUT = 240  # Past this, XXH3-64 is by its definition the low half of XXH3-128.
+_REPLACED_SHARE = 2 / 3  # Over twice what a patch can hold, so a sample's chance plays no part.
+_LATE_PART_BYTES = 4 << 20
 
 
 class Copy(NamedTuple):
@@ -32,14 +36,50 @@ class Copy(NamedTuple):
 
     data: Array
     digests: list[bytes]
-    hash: str
+
+    @property
+    def hash(self) -> str:
+        return xxh3_128_hexdigest(b"".join(self.digests))
+
+
+class _LatePart:
+    """Some chunks that are still to be copied, by the first thread that comes to them."""
+
+    def __init__(self, copy: Copy, new: Array, span: slice, chunk_size: int) -> None:
+        self._copy, self._span, self._chunk_size = copy, span, chunk_size
+        self._new: Array | None = new[span]
+        self._lock = threading.RLock()
+        self.is_done = False
+
+    def fill(self) -> memoryview:
+        held, size = self._copy.data[self._span], self._chunk_size
+        with self._lock:
+            if self._new is not None:
+                for at in range(0, len(held), size):
+                    np.copyto(chunk := held[at : at + size], self._new[at : at + size])
+                    number = (self._span.start + at) // size
+                    self._copy.digests[number] = xxh3_128_digest(chunk.data)
+                self._new, self.is_done = None, True
+        return held.data
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._new = None
 
 
 class Change(NamedTuple):
     copy: Copy
-    old_hash: str | None
+    old_hash: str | None = None
     """That of the values that `frames` apply to. None if there is no patch."""
-    frames: list[codec.Frame]
+    frames: Sequence[codec.Frame] = ()
+    late_parts: Sequence[_LatePart] = ()
+    """With these, the copy's digests and hash are right only after `values` has been read."""
+
+    def values(self) -> Iterable[memoryview]:
+        return map(_LatePart.fill, self.late_parts) if self.late_parts else [self.copy.data.data]
+
+    def patch(self) -> Iterable[memoryview]:
+        return map(memoryview, (codec.encode_table(self.frames), *self.frames))
 
     def checksums(self, chunk_size: int) -> bytes:
         checksums = [digest[8:] for digest in self.copy.digests]
@@ -65,17 +105,50 @@ class HostCopy:
         self._forget()
         after_fork(self, HostCopy._forget)
 
-    def update(self, tensors: Mapping[Hashable, OutgoingTensor]) -> dict[Hashable, Change]:
-        """Copies the tensors, and points each at its copy."""
-        old = self._spare.pop() if self._spare else {}
-        tasks = [_Task(it, old.pop(key, None), it.nbytes) for key, it in tensors.items()]
-        del old  # What the state no longer has is freed before anything is allocated.
-        runs = [partial(self._update_each, batch) for batch in batches(tasks, STAGING_BYTES)]
-        changes = runtime.workers.run_all(runs, thread_count(list(tensors.values())))
-        return dict(zip(tensors, chain.from_iterable(changes), strict=True))
+    def update(
+        self, tensors: Mapping[Hashable, OutgoingTensor], *, may_be_late: bool
+    ) -> dict[Hashable, Change]:
+        """Copies the tensors, and points each at its copy.
 
-    def give_back(self, changes: Mapping[Hashable, Change]) -> None:
-        self._spare = [{key: change.copy for key, change in changes.items()}]
+        If it `may_be_late`, some are only begun, and their memory is read until `give_back`.
+        """
+        old = self._spare.pop() if self._spare else {}
+        tasks = {key: _Task(it, old.pop(key, None), it.nbytes) for key, it in tensors.items()}
+        del old  # What the state no longer has is freed before anything is allocated.
+        late = {key: it for key in tasks if may_be_late and (it := self._if_replaced(tasks[key]))}
+        tasks = {key: task for key, task in tasks.items() if key not in late}
+        runs = [partial(self._update_each, it) for it in batches(tasks.values(), STAGING_BYTES)]
+        threads = thread_count(list(tensors.values()))
+        changes = chain.from_iterable(runtime.workers.run_all(runs, threads))
+        parts = [part for change in late.values() for part in change.late_parts]
+        waiting = iter(parts)
+        for _ in range(min(max(threads - 1, 1), len(parts))):  # One core is the writer's.
+            runtime.workers.submit(partial(_fill_each, waiting))
+        return dict(zip(tasks, changes, strict=True)) | late
+
+    def give_back(self, changes: Mapping[Hashable, Change], *, finish: bool) -> None:
+        """Unless it is to `finish` them, copies that still lack parts are dropped."""
+        parts = [part for change in changes.values() for part in change.late_parts]
+        try:
+            _fill_each(parts if finish else ())  # Another rank may have written these.
+        finally:
+            for part in reversed(parts):
+                part.cancel()
+        done = (key for key, it in changes.items() if all(part.is_done for part in it.late_parts))
+        self._spare = [{key: changes[key].copy for key in done}]
+
+    def _if_replaced(self, task: _Task) -> Change | None:
+        """A late change, if the tensor is in host memory and a sample of it rules out a patch."""
+        (tensor, old, nbytes), size = task, self.chunk_size
+        if old is None or (data := tensor.whole(nbytes)) is None:
+            return None
+        element = codec.element_type(tensor.dtype, size)
+        share = codec.changed_share(old.data.view(element), np.frombuffer(data, element))
+        if share <= _REPLACED_SHARE:
+            return None
+        new, step = np.frombuffer(data, np.uint8), max(_LATE_PART_BYTES // size, 1) * size
+        spans = (slice(at, at + step) for at in range(0, nbytes, step))
+        return Change(old, late_parts=[_LatePart(old, new, span, size) for span in spans])
 
     def _update_each(self, tasks: Sequence[_Task]) -> list[Change]:
         return [self._update(tensor, old) for tensor, old, _ in tasks]
@@ -103,9 +176,9 @@ class HostCopy:
             frames.append(frame)
             room -= codec.TABLE_ROW.size + len(frame)
         tensor.source = np.ndarray(tensor.shape, tensor.dtype, data)
-        copy = Copy(data, digests, xxh3_128_hexdigest(b"".join(digests)))
-        if old is None or room < 0 or old.hash == copy.hash:
-            return Change(copy, None, [])
+        copy = Copy(data, digests)
+        if old is None or room < 0 or old.digests == digests:
+            return Change(copy)
         return Change(copy, old.hash, frames)
 
     def _forget(self) -> None:
@@ -113,6 +186,11 @@ class HostCopy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HostCopy, (self.chunk_size,)  # The copies stay with their process.
+
+
+def _fill_each(parts: Iterable[_LatePart]) -> None:
+    for part in parts:
+        part.fill()
 
 
 def _allocate(nbytes: int) -> Array:

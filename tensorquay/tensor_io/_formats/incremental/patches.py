@@ -7,6 +7,7 @@ other is Zstandard data: the gaps between the changed elements and their XORs, s
 import math
 import struct
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,8 @@ TABLE_ROW = struct.Struct("<II")
 
 _GAP = np.dtype("<u4")
 _SAMPLES = 64
-_MOST_CHANGED_SAMPLES = 0.3  # With more, encoding is slow and saves little.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_MOST_CHANGED_SHARE = 0.3  # With more, encoding is slow and saves little.
 
 
 def element_type(dtype: np.dtype[Any], chunk_size: int) -> np.dtype[Any]:
@@ -31,13 +33,23 @@ def element_type(dtype: np.dtype[Any], chunk_size: int) -> np.dtype[Any]:
     return np.dtype(f"<u{math.gcd(dtype.itemsize, chunk_size, 8)}")
 
 
+def changed_share(old: Array, new: Array) -> float:
+    """Estimates, from a sample, how many of the elements differ."""
+    places = _sampled_places(len(new))
+    return np.count_nonzero(old[places] != new[places]) / _SAMPLES
+
+
+@lru_cache
+def _sampled_places(length: int) -> Array:
+    """These spread evenly, and unlike a stride they do not fall into step with rows or columns."""
+    return (np.arange(1, _SAMPLES + 1) * _GOLDEN_RATIO % 1 * length).astype(np.intp)
+
+
 def encode_frame(old: Array, new: Array) -> bytes | None:
     """Takes two chunks of `element_type` that differ. None if the new one is best stored whole."""
     import cramjam  # A program that never meets a patch need not load it.
 
-    stride = len(new) // _SAMPLES | 1
-    sampled = old[::stride] != new[::stride]
-    if np.count_nonzero(sampled) > _MOST_CHANGED_SAMPLES * len(sampled):
+    if changed_share(old, new) > _MOST_CHANGED_SHARE:
         return None
     positions = np.flatnonzero(old != new)
     rows = np.empty(len(positions), _row_type(new.dtype))

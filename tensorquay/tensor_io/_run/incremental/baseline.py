@@ -9,19 +9,21 @@ from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._folders.manifest import stamp_of
 from tensorquay.plugin_api import _errors as errors
 from tensorquay.plugin_api import _warnings as warnings
-from tensorquay.plugin_api._location import Location
 from tensorquay.plugin_api._tables import FileStat
 from tensorquay.tensor_io._formats.folder.index import ATTEMPT_KEY, PIECES_INDEX_NAME, read_index
 from tensorquay.tensor_io._formats.folder.pieces import TENSORS_KEY
 from tensorquay.tensor_io._formats.incremental.index import (
     CHUNK_SIZE_KEY,
+    SharedFile,
     parse_entries,
     shared_files,
     shared_folder,
     written_by,
 )
+from tensorquay.tensor_io._formats.safetensors.reader import tensor_type
 from tensorquay.tensor_io._formats.source import Source
 from tensorquay.tensor_io._model.annotations import SHARED_KEY
+from tensorquay.tensor_io._model.checksums import ChunkedXxh3
 from tensorquay.tensor_io._model.index import Entry, Piece
 from tensorquay.tensor_io._model.tiling import Box
 from tensorquay.tensor_io._read.planner import ReadPlan
@@ -38,17 +40,12 @@ class PieceId(NamedTuple):
 
 
 class Baseline:
-    def __init__(self, run: Run, number: int, index: Location, document: Mapping[str, Any]) -> None:
-        self._run, self.number, metadata = run, number, document["metadata"]
-        self.attempt, self.chunk_size = metadata.get(ATTEMPT_KEY), metadata.get(CHUNK_SIZE_KEY)
-        self.files = {file.name: file for file in shared_files(metadata, index)}
-        self._entries = parse_entries(index, document, run.shared)
-        self.pieces: dict[PieceId, Piece] = {}
-        for name, entry in self._entries.items():
-            dtype, shape = (document[TENSORS_KEY][name][key] for key in ("dtype", "shape"))
-            for piece in entry.pieces:
-                box = Box(piece.start or (0,) * len(shape), piece.shape or tuple(shape))
-                self.pieces[PieceId(name, dtype, box)] = piece
+    def __init__(
+        self, run: Run, number: int, metadata: Mapping[str, Any], pieces: Mapping[PieceId, Piece]
+    ) -> None:
+        self._run, self.number, self.pieces = run, number, pieces
+        self.attempt, self.chunk_size = metadata.get(ATTEMPT_KEY), metadata.get(CHUNK_SIZE_KEY, 0)
+        self.files = {file.name: file for file in map(SharedFile._make, metadata[SHARED_KEY])}
 
     def sound_pieces(
         self, wanted: Collection[PieceId], listing: Mapping[str, FileStat], *, in_doubt: bool
@@ -86,7 +83,10 @@ class Baseline:
 
     def _problems_with(self, keys: list[PieceId]) -> list[errors.Error | None]:
         def check(key: PieceId) -> errors.Error | None:
-            entry: Entry = replace(self._entries[key.name], pieces=(self.pieces[key],))
+            dtype, shape, _, packing = tensor_type(key.name, key.dtype, key.box.shape, None)
+            checksum = ChunkedXxh3(int(self.chunk_size))
+            piece = replace(self.pieces[key], checksum=checksum, start=None, shape=None)
+            entry = Entry(key.name, dtype, shape, (piece,), packing)
             try:
                 (plan := ReadPlan(source)).add_check(entry)
                 plan.run(bulk=True)
@@ -131,12 +131,22 @@ def find_baseline(run: Run, highest: int) -> Baseline | None:
                 document = read_index(source, step.index_file)
             if SHARED_KEY in document["metadata"] and _is_in_place(run, step, document):
                 run.is_in_doubt |= run.has_met_damage(step)
-                return Baseline(run, number, step.index_file, document)
+                return Baseline(run, number, document["metadata"], _pieces(run, step, document))
         except OUTAGES:
             raise
         except errors.Error:
             continue
     return None
+
+
+def _pieces(run: Run, step: Step, document: Mapping[str, Any]) -> dict[PieceId, Piece]:
+    pieces = {}
+    for name, entry in parse_entries(step.index_file, document, run.shared).items():
+        dtype, shape = (document[TENSORS_KEY][name][key] for key in ("dtype", "shape"))
+        for piece in entry.pieces:
+            box = Box(piece.start or (0,) * len(shape), piece.shape or tuple(shape))
+            pieces[PieceId(name, dtype, box)] = piece
+    return pieces
 
 
 def _is_in_place(run: Run, step: Step, document: Mapping[str, Any]) -> bool:

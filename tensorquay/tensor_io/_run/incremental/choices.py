@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.incremental.index import written_by
@@ -33,6 +33,7 @@ class Offer(NamedTuple):
     """What a rank's host copy says of one of its pieces."""
 
     hash: str
+    """Empty for a piece that is known to be replaced, and is hashed as it is written."""
     old_hash: str | None
     patch_bytes: int
 
@@ -56,22 +57,24 @@ class Choice:
     def nbytes(self) -> int:
         return self.planned.nbytes
 
-    def piece(self, step: int, checksums: bytes | None) -> Piece:
-        """What the new index says, once the files are chosen."""
-        chain = Chain(self.hash, step, (), 0)
-        if self.old is not None and self.old.chain is not None:
-            patches = (*self.old.chain.patches, *filter(None, [self.patch]))
-            chain = self.old.chain._replace(hash=self.hash, patches=patches)
-        if self.is_whole:
-            chain = _keeping(chain, self.patches_for_followers)
-            chain = chain._replace(applied=len(chain.patches))
+    def piece(self, step: int, checksums: bytes) -> Piece:
+        """What the new index says. `checksums` are empty if nothing was written for the piece."""
+        old, (start, shape) = self.old, self.key.box
+        if old is None or old.chain is None:
+            assert self.base is not None
+            place, chain = self.base, Chain(self.hash, step, (), 0)
         else:
-            chain = _keeping(chain, max(len(chain.patches) - chain.applied, _PATCHES_FOR_FOLLOWERS))
-        piece = self.old if self.base is None else Piece(*self.base, self.nbytes)
-        assert piece is not None
-        start, shape = self.key.box
-        digests = piece.digests if checksums is None else checksums
-        return replace(piece, start=start, shape=shape, digests=digests, chain=chain)
+            place, checksums = self.base or (old.file, old.offset), checksums or old.digests
+            chain = self._continued(old.chain)
+        return Piece(*place, self.nbytes, None, checksums, start, shape, chain=chain)
+
+    def _continued(self, old: Chain) -> Chain:
+        patches = (*old.patches, *filter(None, [self.patch]))
+        chain = Chain(self.hash, old.first_step, patches, old.applied)
+        if not self.is_whole:
+            return _keeping(chain, max(len(patches) - old.applied, _PATCHES_FOR_FOLLOWERS))
+        chain = _keeping(chain, self.patches_for_followers)
+        return chain._replace(applied=len(chain.patches))
 
 
 def _keeping(chain: Chain, count: int) -> Chain:
@@ -181,6 +184,9 @@ class _Item(NamedTuple):
     nbytes: int
 
 
+_Files: TypeAlias = dict[str, tuple[int, list[int]]]
+
+
 class Layout:
     """Gives what has to be written to ranks and files, and notes each place in its Choice."""
 
@@ -190,8 +196,8 @@ class Layout:
         self.writers: dict[Choice, tuple[int, int]] = {}
         """The rank that writes each, and the piece's position there."""
 
-    def assign(self, choices: Sequence[Choice], world_size: int) -> list[dict[str, list[int]]]:
-        """For each rank, the positions of the pieces in each file that it writes."""
+    def assign(self, choices: Sequence[Choice], world_size: int) -> list[_Files]:
+        """For each rank, the size of each file that it writes and the positions of its pieces."""
         written = [choice for choice in choices if choice.is_whole or choice.patch_bytes]
         by_holder = {holder: choice for choice in written for holder in choice.planned.holders}
         costs = [
@@ -202,7 +208,7 @@ class Layout:
             for rank, own in enumerate(spread(costs, world_size))
         ]
 
-    def _assign_files(self, rank: int, own: list[tuple[Choice, int]]) -> dict[str, list[int]]:
+    def _assign_files(self, rank: int, own: list[tuple[Choice, int]]) -> _Files:
         groups: defaultdict[str, list[_Item]] = defaultdict(list)
         for choice, position in own:
             self.writers[choice] = rank, position
@@ -225,5 +231,6 @@ class Layout:
                     else:
                         choice.base = file, offset
                     offset += nbytes
-                files[file.name], self.sizes[file.name] = [it.position for it in batch], offset
+                files[file.name] = offset, [it.position for it in batch]
+                self.sizes[file.name] = offset
         return files

@@ -4,8 +4,10 @@ Every rank brings its host copy up to date, and offers rank 0 each piece's hash 
 compares these with the baseline, and tells each rank which bases and patches to write.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from tensorquay.filesystems._core.runtime import runtime
@@ -29,6 +31,7 @@ from tensorquay.tensor_io._write.target import Target
 
 DEFAULT_CHUNK_SIZE = 256 << 10
 """It cannot follow the state's size, since a chain of patches has one chunk size throughout."""
+_HASH_DIGITS = 32
 
 
 @dataclass(eq=False)
@@ -40,6 +43,11 @@ class History:
     frees_files: bool
     """Without retention no file is ever freed, so storing a piece anew would free nothing."""
     last: Baseline | None = None
+    copied_step: int | None = None
+    """The committed step that the host copy equals. Unlike `last`, every rank has it."""
+
+    def forget_last(self) -> None:
+        self.last = self.copied_step = None
 
     def baseline_for(self, number: int) -> Baseline | None:
         """This manager's last step is best even beside another writer: the host copy holds it."""
@@ -74,24 +82,33 @@ class IncrementalSave(JointSave):
         self._claimed: tuple[Baseline | None, Mapping[str, FileStat]] | None = None
         self._step_writer = StepWriter(history.run, number, target.metadata)
 
-    def stage(self) -> None:
+    def stage(self, *, is_blocking: bool = False) -> None:
         if self._changes is None:
+            history = self._history
+            copied, history.copied_step = history.copied_step, None
+            # What differs from the copy may equal the baseline, unless the copy is the baseline's.
+            may_be_late = is_blocking and copied is not None and copied <= self._number
             with self.operation.staying_alive():
-                self._changes = self._history.host_copy.update(self._unstaged)
+                self._changes = history.host_copy.update(self._unstaged, may_be_late=may_be_late)
 
     def write(self, progress: ProgressOption = None) -> None:
+        committed = None
         try:
             super().write(progress)
+            committed = self._number
         finally:
             if self._changes is not None:
-                self._history.host_copy.give_back(self._changes)
+                self._history.host_copy.give_back(self._changes, finish=committed is not None)
+                self._history.copied_step = committed
 
     def _run(self, progress: Progress) -> None:
         # A lone process compares during the claim's round trips. Ranks must first agree to save.
-        is_alone = self.operation.world_size == 1
-        runtime.workers.run_all([self.stage, self._claim] if is_alone else [self.stage])
-        changes = map(self._change_of, range(len(self._pieces)))
-        offers = [(it.copy.hash, it.old_hash, codec.patch_size(it.frames)) for it in changes]
+        tasks: list[Callable[[], object]] = [partial(self.stage, is_blocking=True), self._claim]
+        runtime.workers.run_all(tasks if self.operation.world_size == 1 else tasks[:1])
+        offers = [
+            Offer("" if it.late_parts else it.copy.hash, it.old_hash, codec.patch_size(it.frames))
+            for it in map(self._change_of, range(len(self._pieces)))
+        ]
         self._send("offers", offers)
         super()._run(progress)
 
@@ -112,7 +129,7 @@ class IncrementalSave(JointSave):
         offers = [[Offer(*it) for it in self._receive("offers", rank)] for rank in ranks]
         planned = {PieceId(it.name, plan.types[it.name][0], it.box): it for it in plan.pieces}
         chunks = count_chunks([it.nbytes for it in plan.pieces], self._chunk_size)
-        hashes = (offers[rank][at].hash for it in plan.pieces for rank, at in it.holders[:1])
+        hashes = ["0" * _HASH_DIGITS] * len(planned)
         check_index_size((*plan.types, *hashes), (it.box for it in planned), chunks)
         with self.operation.staying_alive():
             baseline, listing = self._claim()
@@ -138,28 +155,28 @@ class IncrementalSave(JointSave):
 
     def _write_shards(self, task: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
         self._writer = self._step_writer
-        files: dict[str, list[memoryview]] = {}
-        checksums = {}
-        for name, positions in task["files"].items():
-            buffers = files[name] = []
-            for position, change in zip(positions, map(self._change_of, positions), strict=True):
-                checksums[position] = change.checksums(self._chunk_size).hex()
-                if name.endswith(".patch"):
-                    buffers += map(memoryview, (codec.encode_table(change.frames), *change.frames))
-                else:
-                    buffers.append(change.copy.data.data)
-        progress.expect(sum(len(buffer) for buffers in files.values() for buffer in buffers))
+        files = {}
+        written: dict[int, Change] = {}
+        for name, (size, positions) in task["files"].items():
+            written |= (own := {position: self._change_of(position) for position in positions})
+            content = Change.patch if name.endswith(".patch") else Change.values
+            files[name] = size, chain.from_iterable(map(content, own.values()))
+        progress.expect(sum(size for size, _ in files.values()))
         self._step_writer.write_files(files, progress.advance)
-        return {"checksums": checksums}
+        return {
+            str(position): (it.copy.hash, it.checksums(self._chunk_size).hex())
+            for position, it in written.items()
+        }
 
     def _commit(self, plan: Plan) -> None:
         reports = [self._receive("report", rank) for rank in range(self.operation.world_size)]
         self.operation.keep_alive()
         pieces = {}
         for choice in self._choices:
-            checksums = None
+            checksums = b""
             if writer := self._layout.writers.get(choice):
-                checksums = bytes.fromhex(reports[writer[0]]["checksums"][str(writer[1])])
+                choice.hash, text = reports[writer[0]][str(writer[1])]
+                checksums = bytes.fromhex(text)
             pieces[choice.key] = choice.piece(self._number, checksums)
         annotations = {**self.annotations, **plan.annotations, CHUNK_SIZE_KEY: self._chunk_size}
         sizes = self._sizes | self._layout.sizes

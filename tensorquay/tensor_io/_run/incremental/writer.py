@@ -1,7 +1,7 @@
 """Writes the files of an incremental step: its claim, its shared files, and then its index."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -52,16 +52,18 @@ class StepWriter(FolderWriter):
         return self._run.shared.child(name)
 
     def write_files(
-        self, files: Mapping[str, Sequence[memoryview]], advance: Callable[[int], None]
+        self, files: Mapping[str, tuple[int, Iterator[memoryview]]], advance: Callable[[int], None]
     ) -> None:
+        """Takes each file's size and bytes."""
+
         def write(name: str, size: int) -> None:
             url = self._run.shared.child(name).url
             file = unprobed(open_writable, url, size_hint=size, storage_options=self._options)
             with file:
-                append_gathered(file, iter(files[name]), advance)
+                append_gathered(file, files[name][1], advance)
 
         self._files.update(files)
-        sizes = {name: sum(map(len, buffers)) for name, buffers in files.items()}
+        sizes = {name: size for name, (size, _) in files.items()}
         tasks = [partial(write, *it) for it in sorted(sizes.items(), key=lambda it: -it[1])]
         typical = sum(size * size for size in sizes.values()) // max(sum(sizes.values()), 1)
         runtime.workers.run_all(tasks, most_parallel(typical, runtime.settings.io.max_concurrency))
@@ -102,7 +104,7 @@ class StepWriter(FolderWriter):
         document = {"metadata": metadata, TENSORS_KEY: tensors}
         added = [file for file in named if file.name in self._files]
         self._commit.run_elsewhere(document, check_files, added)
-        return Baseline(self._run, self._number, self._index, document)
+        return Baseline(self._run, self._number, metadata, pieces)
 
     def withdraw_claim(self) -> None:
         """A claim that cannot be deleted only keeps files until `gc`."""
