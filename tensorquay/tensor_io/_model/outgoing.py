@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from tensorquay.filesystems._core.survey import Listing
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._model.host_memory import Pin, pinned_buffers
 from tensorquay.tensor_io._model.index import Array, Packing, Shape
@@ -139,5 +140,6 @@ class WriteJob:
     """Our own keys (version, tree, aliases). Empty for a flat dict of untied NumPy arrays."""
     max_shard_size: int
     checksum_chunk: int | None = None
+    listings: Sequence[Listing] = ()
     advance: Callable[[int], None]
     """The writer calls this with each count of tensor bytes that it has written."""

@@ -338,7 +338,7 @@ class CheckpointManager:
         def write() -> None:
             try:
                 has_replaced = self._is_rank_0 and replacement.make_way_for_tensors(
-                    self._run, number, operation, incremental=joint is not None
+                    self._run, number, target, operation, incremental=joint is not None
                 )
             except BaseException as error:
                 prepared.abandon(error)

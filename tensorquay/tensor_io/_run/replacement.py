@@ -21,10 +21,11 @@ from tensorquay.tensor_io._run import removal, step_files
 from tensorquay.tensor_io._run.shards import Shards
 from tensorquay.tensor_io._run.shared_files import SharedFiles
 from tensorquay.tensor_io._run.steps import OUTAGES, Run, Step
+from tensorquay.tensor_io._write.target import Target
 
 
 def make_way_for_tensors(
-    run: Run, number: int, operation: Operation | None, *, incremental: bool
+    run: Run, number: int, target: Target, operation: Operation | None, *, incremental: bool
 ) -> bool:
     """A tensor step replaces one of its own kind by itself, so only another kind has to go.
 
@@ -38,6 +39,7 @@ def make_way_for_tensors(
         children = surveyed(listings, backend.unless_absent, backend.get_children, folder.path)
         names = dict(children or ()).keys()
         if not names & {manifest.NAME, PIECES_INDEX_NAME, *[INDEX_NAME] * incremental}:
+            target.listings.extend(listings)  # Nothing is changed, so they still hold.
             return False
     files = _files_of(run, number)
     if isinstance(files, Shards if incremental else SharedFiles) or _is_folder_step(run, number):

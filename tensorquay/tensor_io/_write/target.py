@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorquay import config
 from tensorquay.filesystems._core.runtime import Options, runtime
+from tensorquay.filesystems._core.survey import Listing
 from tensorquay.filesystems._folders.manifest_upkeep import keeping_manifests
 from tensorquay.plugin_api._errors import InvalidArgumentError, UnimplementedError
 from tensorquay.plugin_api._location import Location, Url
@@ -29,6 +30,8 @@ class Target:
     max_shard_size: int
     storage_options: Options = field(repr=False)
     checksum_chunk: int | None = None
+    listings: list[Listing] = field(default_factory=list, repr=False)
+    """Of the folder, from a look just before the save. They answer the writer's first check."""
 
     @classmethod
     def checked(
@@ -76,7 +79,9 @@ class Target:
         return self.record is registry.SHARDED
 
     def folder_writer(self, has_pieces: bool) -> FolderWriter:
-        return FolderWriter(self.location, self.storage_options, self.metadata, has_pieces)
+        return FolderWriter(
+            self.location, self.storage_options, self.metadata, has_pieces, self.listings
+        )
 
     def check_place(self) -> None:
         """Refuses a URL that other weights would hide. A folder's writer does so as it begins."""
@@ -100,6 +105,7 @@ class Target:
             annotations=annotations,
             max_shard_size=self.max_shard_size,
             checksum_chunk=self.checksum_chunk,
+            listings=self.listings,
             advance=progress.advance,
         )
         assert self.record.write is not None

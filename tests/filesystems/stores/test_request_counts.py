@@ -77,7 +77,7 @@ def test_a_step_costs_the_same_in_a_long_run(s3_relay, monkeypatch, depth, lasti
     run = tq.CheckpointManager(s3_relay.url + "/a" * depth, keep=3, keep_every=100)
     for step in range(2001, 2005):
         run.save(step, state(step))
-    assert cost(s3_relay, lambda: run.save(2005, state(2005))) == (12, depth + 1)
+    assert cost(s3_relay, lambda: run.save(2005, state(2005))) == (11, depth + 1)
     assert run.steps() == [2003, 2004, 2005]
 
 
@@ -99,7 +99,7 @@ def test_only_rank_0_pays_for_the_checks(s3_relay):
     assert sorted(it.method for it in s3_relay.requests) == ["GET"] * 2 + ["HEAD"] + ["PUT"] * 4
 
 
-@pytest.mark.parametrize(("with_scalar", "saving", "following"), [(False, 15, 5), (True, 22, 6)])
+@pytest.mark.parametrize(("with_scalar", "saving", "following"), [(False, 14, 5), (True, 21, 6)])
 def test_an_incremental_step_and_its_follower(s3_relay, with_scalar, saving, following):
     url = f"{s3_relay.url}/run"
     run, follower = tq.CheckpointManager(url, keep=3, incremental=True), tq.CheckpointManager(url)

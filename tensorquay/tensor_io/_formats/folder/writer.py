@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from tensorquay.filesystems._core.runtime import Options, runtime
-from tensorquay.filesystems._core.survey import around, surveyed
+from tensorquay.filesystems._core.survey import Listing, around, surveyed
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.folder import index as index_format
 from tensorquay.tensor_io._formats.folder.commit import (
@@ -103,7 +103,9 @@ class FolderWriter:
         storage_options: Options,
         metadata: Mapping[str, str],
         has_pieces: bool = False,
+        listings: Sequence[Listing] = (),
     ) -> None:
+        self._listings = listings
         self._folder, self._options, self._has_pieces = folder, storage_options, has_pieces
         self._metadata = {**safetensors.DEFAULT_METADATA, **metadata}
         name = index_format.PIECES_INDEX_NAME if has_pieces else index_format.INDEX_NAME
@@ -122,7 +124,8 @@ class FolderWriter:
         refuse_linked_index(self._index)
         backend = runtime.backend(self._folder.scheme, self._options)
         checks = [partial(_check_folder, self._index, self._options)]
-        surveyed(around(backend, self._folder, may_be_empty=True), self._commit.check, checks)
+        listings = self._listings or around(backend, self._folder, may_be_empty=True)
+        surveyed(listings, self._commit.check, checks)
 
     def name_shards(self, shards: Iterable[T], rank: int | None = None) -> dict[str, T]:
         """Gives file names to all the shards of `rank`, or to the next ones of a lone process."""
@@ -234,7 +237,8 @@ def write_folder(job: WriteJob) -> None:
     sizes = [tensor.nbytes for tensor in job.tensors]
     chunks = count_chunks(sizes, job.checksum_chunk) if job.checksum_chunk else 0
     check_index_size(texts, chunks=chunks, url=job.location)
-    with FolderWriter(job.location, job.storage_options, job.metadata) as writer:
+    writer = FolderWriter(job.location, job.storage_options, job.metadata, listings=job.listings)
+    with writer:
         writer.begin()
         shards = writer.name_shards(batches(job.tensors, job.max_shard_size))
         writer.write(shards, job.checksum_chunk, job.advance)

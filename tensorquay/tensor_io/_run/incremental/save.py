@@ -80,7 +80,7 @@ class IncrementalSave(JointSave):
         self._unstaged, self.tensors = {self._keys[it]: it for it in self.tensors}, []
         self._changes: dict[Hashable, Change] | None = None
         self._claimed: tuple[Baseline | None, Mapping[str, FileStat]] | None = None
-        self._step_writer = StepWriter(history.run, number, target.metadata)
+        self._step_writer = StepWriter(history.run, number, target)
 
     def stage(self, *, is_blocking: bool = False) -> None:
         if self._changes is None:

@@ -22,11 +22,13 @@ from tensorquay.tensor_io._model.index import Piece
 from tensorquay.tensor_io._run.incremental import notes
 from tensorquay.tensor_io._run.incremental.baseline import Baseline, PieceId
 from tensorquay.tensor_io._run.steps import Run
+from tensorquay.tensor_io._write.target import Target
 
 
 class StepWriter(FolderWriter):
-    def __init__(self, run: Run, number: int, metadata: Mapping[str, str]) -> None:
-        super().__init__(run.step_folder(number), run.storage_options, metadata, has_pieces=True)
+    def __init__(self, run: Run, number: int, target: Target) -> None:
+        folder, options = run.step_folder(number), run.storage_options
+        super().__init__(folder, options, target.metadata, True, target.listings)
         self._run, self._number = run, number
         self._file_numbers = itertools.count(1)
         self._claims: list[str] = []
