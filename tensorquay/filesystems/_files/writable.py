@@ -34,6 +34,7 @@ class WritableFile(AbortedOnError):
     """For one thread. After any failure the file is discarded, and `close` refuses it."""
 
     _url = "a file"
+    _closed = True
 
     def __init__(self, backend: Backend, handle: WriteHandle, *, in_place: bool = False) -> None:
         self._backend = backend
