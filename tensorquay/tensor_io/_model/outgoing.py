@@ -70,12 +70,12 @@ class OutgoingTensor:
         values = self.source(box) if callable(self.source) else view_of(self.source, box)
         return np.asarray(values, self.dtype, order="C")
 
-    def whole(self, most_bytes: int | None = None) -> memoryview | None:
+    def whole(self, *, any_size: bool = False) -> memoryview | None:
         """The bytes of a tensor that needs no staging, by default a small one, or else None."""
         array = self.source
         if (
             type(array) is np.ndarray
-            and 0 < array.nbytes <= (most_bytes or self.staging_bytes)
+            and 0 < array.nbytes <= (math.inf if any_size else self.staging_bytes)
             and array.dtype == self.dtype
             and array.flags.c_contiguous
         ):

@@ -27,7 +27,7 @@ _LARGEST_PATCH = 0.25
 _ROW_BYTES = 32  # What a patch adds to the index.
 _SMALLEST_MAPPING = 1 << 20
 _LONGEST_SHORT_INPUT = 240  # Past this, XXH3-64 is by its definition the low half of XXH3-128.
-_REPLACED_SHARE = 2 / 3  # Over twice what a patch can hold, so a sample's chance plays no part.
+_REPLACED_SHARE = 2 / 3  # Far above what patches hold, which leaves room for a sample's error.
 _LATE_PART_BYTES = 4 << 20
 
 
@@ -110,7 +110,7 @@ class HostCopy:
     ) -> dict[Hashable, Change]:
         """Copies the tensors, and points each at its copy.
 
-        If it `may_be_late`, some are only begun, and their memory is read until `give_back`.
+        If it `may_be_late`, some are left to be copied, and their memory is read until `give_back`.
         """
         old = self._spare.pop() if self._spare else {}
         tasks = {key: _Task(it, old.pop(key, None), it.nbytes) for key, it in tensors.items()}
@@ -118,17 +118,19 @@ class HostCopy:
         late = {key: it for key in tasks if may_be_late and (it := self._if_replaced(tasks[key]))}
         tasks = {key: task for key, task in tasks.items() if key not in late}
         runs = [partial(self._update_each, it) for it in batches(tasks.values(), STAGING_BYTES)]
-        threads = thread_count(list(tensors.values()))
+        threads = thread_count([task.tensor for task in tasks.values()])
         changes = chain.from_iterable(runtime.workers.run_all(runs, threads))
-        parts = [part for change in late.values() for part in change.late_parts]
-        waiting = iter(parts)
-        for _ in range(min(max(threads - 1, 1), len(parts))):  # One core is the writer's.
-            runtime.workers.submit(partial(_fill_each, waiting))
         return dict(zip(tasks, changes, strict=True)) | late
+
+    def copy_ahead(self, changes: Mapping[Hashable, Change]) -> None:
+        """Sets workers to the late parts. They leave one core to the writer."""
+        waiting = iter(parts := _late_parts(changes))
+        for _ in range(min(max(thread_count(()) - 1, 1), len(parts))):
+            runtime.workers.submit(partial(_fill_each, waiting))
 
     def give_back(self, changes: Mapping[Hashable, Change], *, finish: bool) -> None:
         """Unless it is to `finish` them, copies that still lack parts are dropped."""
-        parts = [part for change in changes.values() for part in change.late_parts]
+        parts = _late_parts(changes)
         try:
             _fill_each(parts if finish else ())  # Another rank may have written these.
         finally:
@@ -140,7 +142,7 @@ class HostCopy:
     def _if_replaced(self, task: _Task) -> Change | None:
         """A late change, if the tensor is in host memory and a sample of it rules out a patch."""
         (tensor, old, nbytes), size = task, self.chunk_size
-        if old is None or (data := tensor.whole(nbytes)) is None:
+        if old is None or (data := tensor.whole(any_size=True)) is None:
             return None
         element = codec.element_type(tensor.dtype, size)
         share = codec.changed_share(old.data.view(element), np.frombuffer(data, element))
@@ -186,6 +188,10 @@ class HostCopy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HostCopy, (self.chunk_size,)  # The copies stay with their process.
+
+
+def _late_parts(changes: Mapping[Hashable, Change]) -> list[_LatePart]:
+    return [part for change in changes.values() for part in change.late_parts]
 
 
 def _fill_each(parts: Iterable[_LatePart]) -> None:

@@ -24,7 +24,10 @@ TABLE_ROW = struct.Struct("<II")
 
 _GAP = np.dtype("<u4")
 _SAMPLES = 64
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_SAMPLED_FRACTIONS: Array = (
+    np.array([n + xxh3_64_intdigest(bytes([n])) / 2**64 for n in range(_SAMPLES)]) / _SAMPLES
+)
+"""One arbitrary place in each equal stretch. A regular spacing would keep to some columns."""
 _MOST_CHANGED_SHARE = 0.3  # With more, encoding is slow and saves little.
 
 
@@ -41,8 +44,7 @@ def changed_share(old: Array, new: Array) -> float:
 
 @lru_cache
 def _sampled_places(length: int) -> Array:
-    """These spread evenly, and unlike a stride they do not fall into step with rows or columns."""
-    return (np.arange(1, _SAMPLES + 1) * _GOLDEN_RATIO % 1 * length).astype(np.intp)
+    return (_SAMPLED_FRACTIONS * length).astype(np.intp)
 
 
 def encode_frame(old: Array, new: Array) -> bytes | None:

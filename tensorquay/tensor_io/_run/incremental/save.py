@@ -44,7 +44,7 @@ class History:
     """Without retention no file is ever freed, so storing a piece anew would free nothing."""
     last: Baseline | None = None
     copied_step: int | None = None
-    """The committed step that the host copy equals. Unlike `last`, every rank has it."""
+    """The step whose save last updated the host copy, if it was committed. Every rank has it."""
 
     def forget_last(self) -> None:
         self.last = self.copied_step = None
@@ -90,6 +90,7 @@ class IncrementalSave(JointSave):
             may_be_late = is_blocking and copied is not None and copied <= self._number
             with self.operation.staying_alive():
                 self._changes = history.host_copy.update(self._unstaged, may_be_late=may_be_late)
+            history.host_copy.copy_ahead(self._changes)
 
     def write(self, progress: ProgressOption = None) -> None:
         committed = None
@@ -129,7 +130,7 @@ class IncrementalSave(JointSave):
         offers = [[Offer(*it) for it in self._receive("offers", rank)] for rank in ranks]
         planned = {PieceId(it.name, plan.types[it.name][0], it.box): it for it in plan.pieces}
         chunks = count_chunks([it.nbytes for it in plan.pieces], self._chunk_size)
-        hashes = ["0" * _HASH_DIGITS] * len(planned)
+        hashes = ["0" * _HASH_DIGITS] * len(planned)  # Only their size counts here.
         check_index_size((*plan.types, *hashes), (it.box for it in planned), chunks)
         with self.operation.staying_alive():
             baseline, listing = self._claim()
