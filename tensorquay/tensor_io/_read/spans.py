@@ -119,6 +119,15 @@ def _joined_evenly(requests: list[Request], concurrency: int) -> list[Request]:
     return joined
 
 
+def _in_stretches(requests: list[Request], count: int) -> list[Request]:
+    """Takes turns among `count` long stretches, so that reads at one time are far apart.
+
+    Neighbours would each run into the kernel's readahead for the other, which slows a cold disk.
+    """
+    length = -(-len(requests) // count)
+    return [request for turn in range(length) for request in requests[turn::length]]
+
+
 def fetch_spans(
     source: Source,
     requests: list[Request],
@@ -144,7 +153,8 @@ def fetch_spans(
     is_local = backend.capabilities.local or (bulk and _are_on_disk(source, requests))
     if is_local:
         # Each core has a thread to run while another waits.
-        most = pinned_buffers.most_readers(2 * (os.cpu_count() or 1))
+        most = pinned_buffers.most_readers(min(most, 2 * (os.cpu_count() or 1)))
+        requests = _in_stretches(requests, most)
     elif bulk and backend.ops.random_access_file and backend.ops.random_access_file.readv:
         requests = _joined_evenly(requests, most)
 
