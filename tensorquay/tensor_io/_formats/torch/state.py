@@ -128,8 +128,8 @@ class StateBuilder:
             )
         if hidden:
             notes.append(
-                f"{hidden:,} tensors are inside other objects: "
-                "read them with open_checkpoint, or with load(names='*')"
+                f"{hidden:,} tensor{' is' if hidden == 1 else 's are'} inside other objects: "
+                "use open_checkpoint, or load(names='*')"
             )
         return notes
 
