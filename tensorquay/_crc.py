@@ -3,13 +3,14 @@
 from functools import lru_cache
 from typing import Any
 
-from zlib_ng import zlib_ng
+from tensorquay._imports import import_part
 
 ZIP_POLYNOMIAL = 0xEDB88320
 
 
 def crc32(data: Any) -> int:
-    return int(zlib_ng.crc32(data))  # It is over three times as fast as zlib's.
+    """zlib-ng's is over three times as fast as zlib's."""
+    return int(import_part("zlib_ng.zlib_ng").crc32(data))
 
 
 def crc32c(data: Any, before: int = 0) -> int:

@@ -16,6 +16,7 @@ from tests.support.watched import run_python
 MOST_MODULES = 175
 NOT_FOR_A_LOAD = (
     *("ml_dtypes", "asyncio", "click", "botocore", "fsspec", "tensorquay.aio", "tensorquay.cli"),
+    *("zlib_ng", "tensorquay.tensor_io._read.patching"),
     *(f"tensorquay.filesystems._folders.{name}" for name in ("sync", "snapshots", "trees")),
     *(f"tensorquay.tensor_io._{name}" for name in ("run", "tools", "write", "api.save")),
     *(f"tensorquay.tensor_io._{name}" for name in ("api.into", "api.like", "ranks.joint_save")),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tensorquay._imports import deferred
 from tensorquay.filesystems._core.runtime import runtime
 from tensorquay.filesystems._files.random_access import REQUEST_BYTES
 from tensorquay.plugin_api._location import Location
@@ -20,13 +21,14 @@ from tensorquay.tensor_io._model.outgoing import raw_bytes, view_of
 from tensorquay.tensor_io._model.progress import Progress
 from tensorquay.tensor_io._read.pages import Pages
 from tensorquay.tensor_io._read.partitions import PartitionChecks
-from tensorquay.tensor_io._read.patching import fetch_patched
 from tensorquay.tensor_io._read.points import POINT_GAP, Points, deliver_decoded, point_runs
 from tensorquay.tensor_io._read.sharing import share_overlaps
 from tensorquay.tensor_io._read.spans import WIDEST_GAP, Span, SpanCrcs, fetch_spans, merge_spans
 
 _SMALLEST_REQUEST = 1 << 20
 _WANTED_BYTES_PER_GAP_BYTE = 16
+
+_fetch_patched = deferred("tensorquay.tensor_io._read.patching", "fetch_patched")
 
 
 class Destination(Protocol):
@@ -189,7 +191,7 @@ class ReadPlan:
             fetch_spans, source, progress=progress, pages=self.pages, bulk=bulk, looked_up=looked_up
         )
         if source.has_patches:
-            fetch_patched(source, requests, fetch)
+            _fetch_patched(source, requests, fetch)
         else:
             fetch(requests)
         for crcs in self._crcs:
