@@ -234,3 +234,20 @@ def test_our_loader_of_api_descriptions_agrees_with_botocores_and_prefers_the_us
         assert ours.load_service_model("sqs", kind) == theirs.load_service_model("sqs", kind)
     with pytest.raises(exceptions.UnknownServiceError, match="sts"):
         ours.load_service_model("absent", "service-2")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("2026-03-01T12:34:56.789Z", "2026-03-01T12:34:56Z", "2026-03-01T12:34:56.123456789Z"),
+        *("Sun, 01 Mar 2026 12:34:56 GMT", "Sun, 1 Mar 2026 12:34:56 GMT", "20260301T123456Z"),
+        *("Sunday, 01-Mar-26 12:34:56 GMT", "2026-03-01 12:34:56 GMT", "1 March 2026 12:34:56Z"),
+        *("2026-03-01T12:34:56+02:00", "1772368496", 1772368496.5),
+    ],
+)
+def test_times_are_read_as_botocore_reads_them(text):
+    from botocore.utils import parse_timestamp
+
+    from tensorquay.filesystems._plugins.s3.client import _parse_time
+
+    assert _parse_time(text) == parse_timestamp(text)

@@ -10,6 +10,8 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from tensorquay._imports import import_part
@@ -183,7 +185,7 @@ def _session(options: Mapping[str, Any]) -> Any:
 
     given = sockets.botocore_session(options.get("session"))
     if given is None:
-        return _with_shared_models(Session(profile=options.get("profile")))
+        return _sped_up(Session(profile=options.get("profile")))
     if not isinstance(given, Session):
         raise InvalidArgumentError("session must be one of aiobotocore, botocore or boto3")
     if not inspect.iscoroutinefunction(given.get_credentials):
@@ -193,15 +195,27 @@ def _session(options: Mapping[str, Any]) -> Any:
         session.set_config_variable(name, value)
     resolver = CredentialResolver([_AsyncCredentials(given)])
     session.register_component("credential_provider", resolver)
-    return _with_shared_models(session)
+    return _sped_up(session)
 
 
-def _with_shared_models(session: Any) -> Any:
+def _sped_up(session: Any) -> Any:
     loader = import_part(f"{__package__}.models").shared_loader(
         session.get_config_variable("data_path")
     )
     session.register_component("data_loader", loader)
+    parsers = session.get_component("response_parser_factory")
+    parsers.set_parser_defaults(timestamp_parser=_parse_time)
     return session
+
+
+def _parse_time(value: Any) -> Any:
+    """botocore's parser takes a tenth of a request's processor time, and most of a listing's."""
+    with suppress(ValueError, AttributeError):
+        if value.endswith("Z"):
+            return datetime.fromisoformat(value)
+        if value.endswith(" GMT"):
+            return parsedate_to_datetime(value)
+    return import_part("botocore.utils").parse_timestamp(value)
 
 
 class _AsyncCredentials:
