@@ -3,14 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-from tensorquay._imports import import_part
-
 ZIP_POLYNOMIAL = 0xEDB88320
 
 
 def crc32(data: Any) -> int:
-    """zlib-ng's is over three times as fast as zlib's."""
-    return int(import_part("zlib_ng.zlib_ng").crc32(data))
+    from zlib_ng import zlib_ng  # It is over three times as fast as zlib.
+
+    return int(zlib_ng.crc32(data))
 
 
 def crc32c(data: Any, before: int = 0) -> int:
