@@ -29,7 +29,8 @@ def make_way_for_tensors(
 ) -> bool:
     """A tensor step replaces one of its own kind by itself, so only another kind has to go.
 
-    Returns whether the step that is being replaced is an incremental one.
+    Returns whether the step that is being replaced is an incremental one. If nothing has to go,
+    it may leave its listing of the folder in `target`, for the writer's check.
     """
     run.refuse_file()
     folder = run.step_folder(number)
@@ -39,7 +40,9 @@ def make_way_for_tensors(
         children = surveyed(listings, backend.unless_absent, backend.get_children, folder.path)
         names = dict(children or ()).keys()
         if not names & {manifest.NAME, PIECES_INDEX_NAME, *[INDEX_NAME] * incremental}:
-            target.listings.extend(listings)  # Nothing is changed, so they still hold.
+            # Other ranks may write here until they join the save, so their writer looks again.
+            is_alone = operation is None or operation.world_size == 1
+            target.listings.extend(it for it in listings if is_alone and it.keys is not None)
             return False
     files = _files_of(run, number)
     if isinstance(files, Shards if incremental else SharedFiles) or _is_folder_step(run, number):

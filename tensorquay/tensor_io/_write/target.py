@@ -31,7 +31,7 @@ class Target:
     storage_options: Options = field(repr=False)
     checksum_chunk: int | None = None
     listings: list[Listing] = field(default_factory=list, repr=False)
-    """Of the folder, from a look just before the save. They answer the writer's first check."""
+    """Of the folder, for the writer's first check. A manager adds them after the writer is made."""
 
     @classmethod
     def checked(

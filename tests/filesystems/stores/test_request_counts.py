@@ -10,7 +10,7 @@ import tensorquay as tq
 from tensorquay.filesystems._core import survey
 from tensorquay.filesystems._plugins.store import lookups
 from tensorquay.tensor_io._formats import source
-from tensorquay.tensor_io._run import upkeep
+from tensorquay.tensor_io._run import replacement, upkeep
 from tests.support import command
 from tests.support.mirrors import MANIFEST, put
 from tests.support.saves import PATIENCE, state, version_of
@@ -97,6 +97,28 @@ def test_only_rank_0_pays_for_the_checks(s3_relay):
 
     threads.run(3, save)
     assert sorted(it.method for it in s3_relay.requests) == ["GET"] * 2 + ["HEAD"] + ["PUT"] * 4
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_weights_that_a_late_rank_put_in_a_steps_folder_are_noticed(s3, monkeypatch, incremental):
+    make_way, has_looked = replacement.make_way_for_tensors, threading.Event()
+
+    def look(*arguments, **options):
+        try:
+            return make_way(*arguments, **options)
+        finally:
+            has_looked.set()
+
+    def save(c):
+        run = tq.CheckpointManager(s3.url, incremental=incremental, coordinator=c)
+        if c.rank == 1:
+            assert has_looked.wait(PATIENCE)
+            s3.put("step-00000001/model.safetensors", b"other weights")
+        with pytest.raises(tq.Error, match="in the way"):
+            run.save(1, state(1))
+
+    monkeypatch.setattr(replacement, "make_way_for_tensors", look)
+    threads.run(2, save)
 
 
 @pytest.mark.parametrize(("with_scalar", "saving", "following"), [(False, 14, 5), (True, 21, 6)])

@@ -28,7 +28,9 @@ from tensorquay.tensor_io._write.target import Target
 class StepWriter(FolderWriter):
     def __init__(self, run: Run, number: int, target: Target) -> None:
         folder, options = run.step_folder(number), run.storage_options
-        super().__init__(folder, options, target.metadata, True, target.listings)
+        super().__init__(
+            folder, options, target.metadata, has_pieces=True, listings=target.listings
+        )
         self._run, self._number = run, number
         self._file_numbers = itertools.count(1)
         self._claims: list[str] = []
