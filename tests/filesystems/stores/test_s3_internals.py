@@ -243,6 +243,7 @@ def test_our_loader_of_api_descriptions_agrees_with_botocores_and_prefers_the_us
         *("Sun, 01 Mar 2026 12:34:56 GMT", "Sun, 1 Mar 2026 12:34:56 GMT", "20260301T123456Z"),
         *("Sunday, 01-Mar-26 12:34:56 GMT", "2026-03-01 12:34:56 GMT", "1 March 2026 12:34:56Z"),
         *("2026-03-01T12:34:56+02:00", "1772368496", 1772368496.5),
+        *("Sun, 01 Mar 2026 01:34:56 PM GMT", "Sun, 01 Mar 2026 12:34:56 +0200"),
     ],
 )
 def test_times_are_read_as_botocore_reads_them(text):
@@ -251,3 +252,9 @@ def test_times_are_read_as_botocore_reads_them(text):
     from tensorquay.filesystems._plugins.s3.client import _parse_time
 
     assert _parse_time(text) == parse_timestamp(text)
+
+
+def test_the_usual_times_do_not_need_botocores_slow_parser(s3, monkeypatch):
+    s3.put("a/file", b"x")
+    monkeypatch.setattr("botocore.utils._parse_timestamp_with_tzinfo", None)
+    assert tq.fs.scandir(f"{s3.url}/a")["file"].mtime_ns == tq.fs.stat(f"{s3.url}/a/file").mtime_ns

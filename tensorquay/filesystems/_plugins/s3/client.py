@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -211,10 +211,9 @@ def _sped_up(session: Any) -> Any:
 def _parse_time(value: Any) -> Any:
     """botocore's parser takes a tenth of a request's processor time, and most of a listing's."""
     with suppress(ValueError, AttributeError):
-        if value.endswith("Z"):
-            return datetime.fromisoformat(value)
-        if value.endswith(" GMT"):
-            return parsedate_to_datetime(value)
+        parse = datetime.fromisoformat if value.endswith("Z") else parsedate_to_datetime
+        if (moment := parse(value)).tzinfo is UTC:
+            return moment
     return import_part("botocore.utils").parse_timestamp(value)
 
 
