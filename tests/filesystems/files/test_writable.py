@@ -58,6 +58,11 @@ def test_close_after_abort_publishes_nothing(url):
     assert_untouched(url)
 
 
+def test_a_writer_that_ctrl_c_left_half_made_is_dropped_quietly(recwarn):
+    tq.WritableFile.__new__(tq.WritableFile).__del__()
+    assert not recwarn
+
+
 def test_a_dropped_writer_warns_and_leaves_the_old_file(url):
     with pytest.warns(RuntimeWarning, match="without close"):
         tq.open_writable(url).append(b"half")
