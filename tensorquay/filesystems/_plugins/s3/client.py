@@ -211,7 +211,7 @@ def _sped_up(session: Any) -> Any:
 def _parse_time(value: Any) -> Any:
     """botocore's parser takes a tenth of a request's processor time, and most of a listing's."""
     with suppress(ValueError, AttributeError):
-        parse = datetime.fromisoformat if value.endswith("Z") else parsedate_to_datetime
+        parse = parsedate_to_datetime if value.endswith(" GMT") else datetime.fromisoformat
         if (moment := parse(value)).tzinfo is UTC:
             return moment
     return import_part("botocore.utils").parse_timestamp(value)
