@@ -3,22 +3,21 @@
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
+from tensorquay._imports import import_part
+
 ZIP_POLYNOMIAL = 0xEDB88320
 
 
 def crc32(data: Any) -> int:
-    from zlib_ng import zlib_ng  # It is over three times as fast as zlib.
-
-    return int(zlib_ng.crc32(data))
+    return int(import_part("zlib_ng.zlib_ng").crc32(data))  # It is over thrice as fast as zlib's.
 
 
 def crc32c(data: Any, before: int = 0) -> int:
     """The CRC32C of `data`, following bytes whose CRC32C is `before`."""
-    import google_crc32c
-    import numpy as np
-
     # Before 1.9.1 the library refuses a memoryview, but it takes an array over the same memory.
-    return int(google_crc32c.extend(before, np.frombuffer(data, np.uint8)))
+    return int(import_part("google_crc32c").extend(before, np.frombuffer(data, np.uint8)))
 
 
 def join_crcs(first: int, second: int, second_length: int, polynomial: int) -> int:

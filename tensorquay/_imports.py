@@ -12,16 +12,12 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from itertools import dropwhile
-from types import FrameType
 from typing import Any
 
 _LONGEST_FORK_WAIT = 30.0  # The import may itself be waiting for the thread that forks.
-_FORK_POLL_SECONDS = 0.002
 
 _lock = threading.RLock()
 _imported: set[str] = set()
@@ -59,7 +55,7 @@ def _may_be_interrupted() -> bool:
         return False
     # Inside another import, this thread may hold a module's lock that the other would need.
     frames = traceback.walk_stack(sys._getframe())
-    return not any(_is_import_machinery(frame) for frame, _ in frames)
+    return not any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in frames)
 
 
 def _try_import(name: str, finished: _thread.LockType) -> None:
@@ -68,27 +64,6 @@ def _try_import(name: str, finished: _thread.LockType) -> None:
             importlib.import_module(name)
     finally:
         finished.release()
-
-
-def _before_fork() -> None:
-    """The lock covers `import_part`. Our other imports, and our libraries', show on the stacks."""
-    deadline = time.monotonic() + _LONGEST_FORK_WAIT
-    while _lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
-        others = (it for ident, it in sys._current_frames().items() if ident != _thread.get_ident())
-        if time.monotonic() > deadline or not any(map(_is_importing_for_us, others)):
-            return
-        _lock.release()
-        time.sleep(_FORK_POLL_SECONDS)
-
-
-def _is_importing_for_us(innermost: FrameType) -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(innermost))
-    callers = dropwhile(lambda frame: not _is_import_machinery(frame), frames)
-    return any(str(it.f_globals.get("__name__")).split(".")[0] == __package__ for it in callers)
-
-
-def _is_import_machinery(frame: FrameType) -> bool:
-    return "importlib._bootstrap" in frame.f_code.co_filename
 
 
 def _after_fork_in_parent() -> None:
@@ -103,7 +78,7 @@ def _after_fork_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork,
+        before=lambda: _lock.acquire(timeout=_LONGEST_FORK_WAIT),
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )

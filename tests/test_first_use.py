@@ -167,24 +167,6 @@ print(os.waitpid(child, 0)[1])
     assert run_python(paused + code, url).stdout == "0\n"
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
-def test_a_fork_does_not_wait_for_an_import_of_the_users(tmp_path):
-    (tmp_path / "slow.py").write_text("import __main__; __main__.meet(); __main__.meet()")
-    code = """
-        import signal, threading
-        tq._imports._LONGEST_FORK_WAIT, meet = 3600, threading.Barrier(2).wait
-        sys.path.insert(0, sys.argv[1])
-        threading.Thread(target=__import__, args=["slow"]).start()
-        meet()
-        signal.alarm(60)
-        if not (child := os.fork()):
-            os._exit(0)
-        meet()
-        print(os.waitpid(child, 0)[1])
-    """
-    assert run_python(code, tmp_path).stdout == "0\n"
-
-
 def test_an_exit_handler_can_be_the_first_to_save(tmp_path):
     code = """
         import atexit, signal

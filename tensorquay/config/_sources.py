@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tensorquay._imports import import_part
 from tensorquay._text import decode_text
 from tensorquay.config._options import Text
 from tensorquay.config._settings import KINDS
@@ -44,9 +45,7 @@ def config_path() -> str | None:
     if named := os.environ.get(FILE_VARIABLE, "").strip():
         path = parse_path(named, FILE_VARIABLE)
         return path and os.path.abspath(path)
-    from platformdirs import user_config_dir
-
-    folder = user_config_dir("tensorquay", appauthor=False)
+    folder = import_part("platformdirs").user_config_dir("tensorquay", appauthor=False)
     return os.path.join(folder, "config.toml") if os.path.isabs(folder) else None
 
 
@@ -65,10 +64,9 @@ def read_file(path: str) -> dict[str, Any]:
         ) from cause
     if len(data) > MAX_FILE_BYTES:
         raise InvalidArgumentError("a configuration file may hold at most 1 MiB", url=path)
-    import tomllib
-
+    tomllib = import_part("tomllib")
     try:
-        return tomllib.loads(_with_plain_whitespace(decode_text(data)))
+        return dict(tomllib.loads(_with_plain_whitespace(decode_text(data))))
     except UnicodeDecodeError:
         problem = "is not UTF-8 text; save it as UTF-8"
     except RecursionError:

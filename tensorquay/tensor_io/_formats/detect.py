@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import product
 
+from tensorquay._imports import import_part
 from tensorquay._text import decode_text
 from tensorquay.filesystems._core.catalog import STORES
 from tensorquay.filesystems._core.outage import has_recalled
@@ -249,9 +250,7 @@ def _parse(
 
 
 def _parse_archive(source: Source, location: Location) -> CheckpointIndex:
-    from tensorquay.tensor_io._formats.zip import Archive
-
-    archive = Archive(source, location)
+    archive = import_part("tensorquay.tensor_io._formats.zip").Archive(source, location)
     for format in registry.FORMATS:
         if format.probe_archive and (index := format.probe_archive(archive)):
             return index

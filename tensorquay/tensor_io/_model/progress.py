@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from tensorquay._imports import import_part
 from tensorquay.plugin_api._errors import InvalidArgumentError
 
 ProgressOption: TypeAlias = bool | Callable[[int, int], object] | None
@@ -40,8 +41,7 @@ def reporting(option: ProgressOption, label: str) -> Iterator[Progress]:
     if callable(option):
         yield Progress(option)
     elif option is True:
-        from tqdm import tqdm
-
+        tqdm = import_part("tqdm").tqdm
         with tqdm(desc=label, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
             def draw(done: int, total: int) -> None:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from tensorquay._imports import import_part
 from tensorquay.plugin_api._errors import DataLossError
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._model.index import Array
@@ -49,8 +50,6 @@ def _sampled_places(length: int) -> Array:
 
 def encode_frame(old: Array, new: Array) -> bytes | None:
     """Takes two chunks of `element_type` that differ. None if the new one is best stored whole."""
-    import cramjam  # A program that never meets a patch need not load it.
-
     if changed_share(old, new) > _MOST_CHANGED_SHARE:
         return None
     positions = np.flatnonzero(old != new)
@@ -59,14 +58,13 @@ def encode_frame(old: Array, new: Array) -> bytes | None:
     rows["gap"][1:] -= rows["gap"][:-1] + 1
     rows["xor"] = old[positions] ^ new[positions]
     by_byte = rows.view(np.uint8).reshape(-1, rows.itemsize).T.tobytes()
-    frame = bytes(cramjam.zstd.compress(by_byte, level=1))
+    frame = bytes(import_part("cramjam").zstd.compress(by_byte, level=1))
     return frame if len(frame) < new.nbytes else None
 
 
 def apply_frames(frames: Iterable[tuple[Frame, Location]], chunk: Array) -> None:
     """Changes a chunk of `element_type` in place. Each frame comes with its file."""
-    import cramjam
-
+    cramjam = import_part("cramjam")
     width = _GAP.itemsize + chunk.itemsize
     most = len(chunk) * width
     scratch, used = np.empty(2 * most, np.uint8), 0

@@ -6,6 +6,7 @@ A malformed table raises `ValueError` or `IndexError`.
 
 from collections.abc import Iterable, Iterator
 
+from tensorquay._imports import import_part
 from tensorquay.plugin_api._location import Location
 from tensorquay.tensor_io._formats.tensorflow.protobuf import read_varint, varint
 from tensorquay.tensor_io._model.checksums import CRC32C
@@ -69,8 +70,7 @@ class Reader:
         return block, end
 
     def _decompress(self, block: bytes) -> bytes:
-        import cramjam  # TensorFlow itself rarely compresses an index.
-
+        cramjam = import_part("cramjam")  # TensorFlow itself rarely compresses an index.
         try:
             size = cramjam.snappy.decompress_raw_len(block)
             if size > len(block) * _MOST_SNAPPY_RATIO:
