@@ -222,7 +222,7 @@ def test_values_that_cannot_be_built_leave_their_neighbours(tmp_path, is_zip):
     assert_all_same({0: loaded["good"], 1: loaded["loop"][0]}, {0: GOOD, 1: GOOD})
     odd = loaded["huge"], loaded["loop"][1], loaded["self"]
     assert [it.type_name for it in odd] == ["builtins.int", "builtins.list", "builtins.dict"]
-    with pytest.warns(UserWarning, match="1 tensors are inside"):
+    with pytest.warns(UserWarning, match="1 tensor is inside"):
         assert len(tq.load(tmp_path / "a.pt", names="deep/*")) == 1
 
 
