@@ -294,10 +294,10 @@ CASES = {
     "remote-incremental-follow": partial(incremental.followed, is_capped=False),
     "remote-incremental-follow-capped": partial(incremental.followed, is_capped=True),
     "remote-incremental-load-first": partial(
-        incremental.cold_load, last=12, chain="12 patches on the first base"
+        incremental.cold_load, last=8, chain="8 patches on the first base"
     ),
     "remote-incremental-load": partial(
-        incremental.cold_load, last=31, chain="18 patches on a later base"
+        incremental.cold_load, last=29, chain="20 patches on a later base"
     ),
     "local-small-load": local_small_load,
     "local-small-save": local_small_save,

@@ -16,8 +16,8 @@ from tensorquay.tensor_io._read.patching import WIDEST_FRAME_GAP
 from tensorquay.tensor_io._read.spans import WIDEST_GAP
 from tensorquay.tensor_io._run.incremental.baseline import PieceId
 
-_MOST_PATCHES = 18
-_MOST_PATCHES_ON_SMALL_FILES = 12
+_MOST_PATCHES = 20
+_MOST_PATCHES_ON_SMALL_FILES = 8
 """A first save writes many small files. They cost a load time, and leave less for patches."""
 _FEW_FILES = 16
 _MOST_EXTRA_BYTES = 0.45

@@ -34,7 +34,7 @@ def test_a_follower_downloads_only_the_patches_at_a_new_base_too(s3_relay):
     run.save(0, state)
     held = follower.load()
     arrays = dict(held)
-    for step in range(1, 21):
+    for step in range(1, 23):
         scatter(state, 0.01, seed=step)
         run.save(step, state)
         tq.flush_caches()
@@ -43,16 +43,16 @@ def test_a_follower_downloads_only_the_patches_at_a_new_base_too(s3_relay):
         assert s3_relay.body_bytes <= 0.025 * size_of(state)
         assert bits_of(held) == bits_of(state)
         assert all(loaded[name] is arrays[name] for name in state)
-    assert any(name.endswith(".base") for name in written_by(url, 19))
+    assert any(name.endswith(".base") for name in written_by(url, 21))
 
 
 def test_a_follower_that_is_behind_needs_no_step_in_between(tmp_path):
-    run, states = trained(tmp_path, 22, keep=1, incremental=True)
-    for held, most in ((21, 0.005), (20, 0.025), (17, 0.08), (3, 1.1)):
+    run, states = trained(tmp_path, 24, keep=1, incremental=True)
+    for held, most in ((23, 0.005), (22, 0.025), (19, 0.08), (3, 1.1)):
         into = copy_of(states[held])
         read = bytes_read(lambda: run.load(into=into, since=held))  # noqa: B023
         assert read <= most * size_of(into)
-        assert bits_of(into) == bits_of(states[21])
+        assert bits_of(into) == bits_of(states[23])
 
 
 @pytest.mark.parametrize(("has", "says"), [(0, 2), (2, 0), (4, 1), (None, 2), (4, 4), (1, 99)])
@@ -73,15 +73,15 @@ def test_one_wrong_element_costs_its_chunk(tmp_path):
 
 @pytest.mark.parametrize("harm", [tq.fs.remove, flip_last_byte])
 def test_patches_that_are_gone_or_damaged_matter_only_if_the_step_needs_them(tmp_path, harm):
-    run, states = trained(tmp_path, 21, weights(1), keep=2, incremental=True)
-    for step in (19, 20):
+    run, states = trained(tmp_path, 23, weights(1), keep=2, incremental=True)
+    for step in (21, 22):
         harm(str(next((tmp_path / SHARED).glob(f"{step:08}-*.patch"))))
-    into = copy_of(states[18])
-    run.load(19, into=into, since=18)
-    assert bits_of(into) == bits_of(states[19])
-    with pytest.raises(tq.DataLossError, match=r"00000020-.*\.patch"):
-        run.load(20, into=into, since=19)
-    assert bits_of(into) == bits_of(states[19])
+    into = copy_of(states[20])
+    run.load(21, into=into, since=20)
+    assert bits_of(into) == bits_of(states[21])
+    with pytest.raises(tq.DataLossError, match=r"00000022-.*\.patch"):
+        run.load(22, into=into, since=21)
+    assert bits_of(into) == bits_of(states[21])
 
 
 def test_in_a_plain_run_it_fetches_the_chunks_that_differ(tmp_path):

@@ -71,7 +71,7 @@ def test_chains_are_bounded_and_new_bases_are_rare(tmp_path, share, most_mean):
         run.save(step, state)
         added.append(sum(written_by(tmp_path, step).values()))
         assert bytes_read(run.load) <= 1.5 * size_of(state)
-        assert len(shared_sizes(tmp_path)) <= 23
+        assert len(shared_sizes(tmp_path)) <= 25
     assert sum(added) <= most_mean * 50 * size_of(state)
     assert bits_of(run.load()) == bits_of(state)
 
@@ -146,11 +146,11 @@ def test_a_chunk_whose_patches_together_outnumber_its_elements_is_right(tmp_path
 
 def test_bases_in_many_small_files_are_renewed_sooner_and_into_one(tmp_path):
     state, run = weights(20, (128, 128)), tq.CheckpointManager(tmp_path, incremental=True)
-    for step in range(33):
+    for step in range(31):
         scatter(state, 0.01, seed=step)
         run.save(step, state)
     bases = sorted(int(name[:8]) for name in shared_sizes(tmp_path) if name.endswith(".base"))
-    assert bases == [0] * 20 + [13, 32]
+    assert bases == [0] * 20 + [9, 30]
 
 
 def test_a_tensor_that_changes_throughout_is_stored_whole_and_can_be_patched_next(tmp_path):
